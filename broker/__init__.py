@@ -1,0 +1,1 @@
+"""The trusted side: it serves connections, relays messages and ends runs."""

@@ -1,0 +1,1 @@
+"""The kernel mechanisms that confine an executor, one to a module."""

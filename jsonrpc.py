@@ -1,0 +1,243 @@
+"""JSON-RPC 2.0 as both hops speak it: error codes, envelopes, and the payloads that they share.
+
+Untrusted bytes become typed, frozen values here. Whatever is wrong with them raises `RpcError`
+and nothing else.
+"""
+
+import enum
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+PROTOCOL = 1
+MAX_CALLS_IN_FLIGHT = 64
+WINDOW = 4  # How many `read` requests one side of a run may have pending.
+EXECUTE_ID = 0  # The id of the one `execute` that an executor gets.
+
+# An executor's unflushed stdout: a native unsigned 32-bit length, then that many bytes.
+STDOUT_HEADER_BYTES = 4
+STDOUT_BUFFER_BYTES = 16384
+
+
+class Code(enum.IntEnum):
+    PARSE_ERROR = -32700
+    INVALID_REQUEST = -32600
+    METHOD_NOT_FOUND = -32601
+    INVALID_PARAMS = -32602
+    INTERNAL_ERROR = -32603
+    TOOL_FAILED = -32001
+    TIMEOUT = -32002
+    MEMORY = -32003
+    CRASHED = -32004
+    FORBIDDEN = -32005
+    VIOLATION = -32006
+    BUSY = -32007
+    CANCELLED = -32008
+    TOOL_LIMIT = -32009
+    NOT_STARTED = -32010
+    INTERRUPTED = -32011
+
+
+T = TypeVar("T")
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+Id = int | Annotated[str, Meta(max_length=256)]
+Policy = Literal["strict", "standard", "full"]
+ToolStyle = Literal["auto", "sync", "async"]
+
+
+class RpcError(Exception):
+    """An error response in the making. `id` is that of the message at fault, where it had one."""
+
+    def __init__(self, code: Code, message: str, *, id: Id | None = None, **data: object) -> None:
+        super().__init__(message)
+        self.code, self.message, self.id, self.data = code, message, id, data
+
+
+class Payload(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A typed value that refuses members it does not know."""
+
+
+class Blob(Payload, frozen=True):
+    """Bytes that the sender holds until the receiver has pulled them with `read`."""
+
+    id: Count
+    size: Count
+
+
+class Failure(Struct, frozen=True):
+    code: int = Code.TOOL_FAILED.value
+    message: str = "the tool failed"
+
+
+class Request(Struct, frozen=True):
+    id: Id | None  # None in a notification.
+    method: str
+    params: Raw
+
+
+class Response(Struct, frozen=True):
+    id: Id | None
+    result: Raw
+    error: Failure | None
+    result_blob: Blob | None  # Stands for a result that is too large for one message.
+
+
+class Read(Payload, frozen=True):
+    blob: Count
+    offset: Count
+    length: Annotated[int, Meta(gt=0)]
+
+
+class Call(Payload, frozen=True):
+    """The params of `call_tool`, with exactly one of `args` and `args_blob`."""
+
+    tool: Name
+    args: dict[str, Any] | None = None
+    args_blob: Blob | None = None
+
+
+class Delivery(Payload, frozen=True):
+    """The params of `deliver`: what a finished program leaves beside its result."""
+
+    value: Blob | None = None
+    files: Blob | None = None
+    images: Blob | None = None
+    state: Blob | None = None
+    state_dropped: tuple[str, ...] = ()
+
+
+class ToolSpec(Payload, frozen=True):
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+
+class Job(Payload, frozen=True):
+    """The params of the `execute` that an executor gets, already checked by the broker."""
+
+    code: str
+    policy: Policy = "standard"
+    tools: tuple[ToolSpec, ...] | None = None
+    tool_style: ToolStyle = "auto"
+    inputs: dict[str, Raw] | None = None
+    stream: bool = False
+    chunks: bool = False
+    keep_state: bool = False
+    inputs_blob: Blob | None = None
+    files_blob: Blob | None = None
+    state_blob: Blob | None = None
+
+
+class Sizes(Payload, frozen=True):
+    """The byte limits that hold for every run of a server."""
+
+    message_bytes: int
+    chunk_bytes: int
+    value_bytes: int
+    workspace_bytes: int
+    archive_bytes: int  # A full workspace and the index of its files.
+
+
+class ProgramError(Payload, frozen=True):
+    type: Name
+    message: str
+    line: Count | None
+    traceback: str
+
+
+class Outcome(Payload, frozen=True):
+    """An executor's answer to `execute`. The program failed if there is an `error`."""
+
+    value: Any = None
+    repr: str | None = None
+    error: ProgramError | None = None
+
+
+class _Envelope(Struct, frozen=True):
+    jsonrpc: Literal["2.0"] = "2.0"
+    id: Id | None = None
+    method: Name | None = None
+    params: Raw = Raw()
+    result: Raw = Raw()
+    error: Failure | None = None
+    result_blob: Blob | None = None
+
+
+class _Addressed(Struct, frozen=True):
+    id: Id | None = None
+
+
+encode = msgspec.json.Encoder().encode
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_MAX_CAUSE_CHARS = 300  # A cause can quote the input.
+
+
+def parse(data: bytes) -> Request | Response:
+    try:
+        message = _decode_envelope(data)
+    except msgspec.ValidationError as error:
+        raise _invalid(data, error) from None
+    except (ValueError, RecursionError) as error:
+        raise _malformed(error) from None
+    if message.method is not None:
+        return Request(message.id, message.method, message.params)
+    if message.result or message.error or message.result_blob:
+        return Response(message.id, message.result, message.error, message.result_blob)
+    raise RpcError(
+        Code.INVALID_REQUEST, "a message needs a `method`, a `result` or an `error`", id=message.id
+    )
+
+
+def _malformed(error: Exception) -> RpcError:
+    return RpcError(Code.PARSE_ERROR, f"the message is not usable JSON: {_cause(error)}")
+
+
+def _invalid(data: bytes, error: Exception) -> RpcError:
+    """Tell bad JSON from a bad message, and save the id if it is sound."""
+    id = None
+    try:
+        msgspec.json.decode(data, type=Raw)
+        id = msgspec.json.decode(data, type=_Addressed).id
+    except msgspec.ValidationError:
+        pass
+    except (ValueError, RecursionError) as syntax_error:
+        return _malformed(syntax_error)
+    cause = "batches are not supported" if data.lstrip().startswith(b"[") else _cause(error)
+    return RpcError(Code.INVALID_REQUEST, f"not a JSON-RPC 2.0 message: {cause}", id=id)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return str(error)[:_MAX_CAUSE_CHARS]
+
+
+def convert(raw: Raw, kind: type[T]) -> T:
+    """Decode params or a result as `kind`. Absent params count as an empty object."""
+    try:
+        return msgspec.json.decode(raw or b"{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise RpcError(Code.INVALID_PARAMS, f"invalid params: {_cause(error)}") from None
+
+
+def request(id: Id, method: str, params: object) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+
+
+def notification(method: str, params: object) -> bytes:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def result(id: Id | None, value: object) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "result": value})
+
+
+def result_blob(id: Id | None, blob: Blob) -> bytes:
+    return encode({"jsonrpc": "2.0", "id": id, "result": None, "result_blob": blob})
+
+
+def error(id: Id | None, code: int, message: str, data: object = None) -> bytes:
+    body = {"code": code, "message": message} | ({"data": data} if data else {})
+    return encode({"jsonrpc": "2.0", "id": id, "error": body})

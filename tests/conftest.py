@@ -1,0 +1,42 @@
+import pytest
+
+from tests.harness import MODES, Server
+
+
+@pytest.fixture(scope="session")
+def servers():
+    """Return a shared server with the given flags. A test that harms a server starts its own."""
+    started = {}
+
+    def get(*flags):
+        if flags not in started:
+            started[flags] = Server(*flags)
+        return started[flags]
+
+    yield get
+    for server in started.values():
+        server.__exit__()
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def server(servers):
+    """A server with default settings."""
+    return servers()
+
+
+@pytest.fixture
+def client(server):
+    with server.connect() as client:
+        yield client
+
+
+@pytest.fixture
+def jailed(servers, mode):
+    """A client of a server with default settings, once for each isolation mode."""
+    with servers("--isolation", mode).connect() as client:
+        yield client

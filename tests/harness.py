@@ -1,0 +1,170 @@
+"""A real server in a subprocess, and the smallest client that speaks the wire protocol."""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+from websockets.sync.client import connect
+
+ROOT = Path(__file__).parent.parent
+MODES = ("namespaces", "landlock")
+TOKEN = "test-token-5f1c"
+PATIENCE_S = 60
+
+
+def until(condition, timeout_s=20):
+    """Return the first true value of `condition`, for what the kernel announces with no event."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+class Client:
+    def __init__(self, url, token=TOKEN, **options):
+        headers = {"Authorization": f"Bearer {token}"}
+        self._stack = contextlib.ExitStack()
+        self.socket = self._stack.enter_context(
+            connect(url, additional_headers=headers, proxy=None, compression=None, **options)
+        )
+        self.ids = itertools.count(1)
+        self.notifications = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def send(self, **message):
+        self.socket.send(json.dumps(message))
+
+    def receive(self):
+        return json.loads(self.socket.recv(PATIENCE_S))
+
+    def start(self, code, **params):
+        """Send `execute` and return its id."""
+        id = next(self.ids)
+        self.send(id=id, method="execute", params={"code": code, **params})
+        return id
+
+    def finish(self, functions=None):
+        """Answer tool calls from `functions`, one at a time, until a response comes."""
+        while "method" in (message := self.receive()):
+            if "id" not in message:
+                self.notifications.append(message)
+                continue
+            call = message["params"]
+            try:
+                reply = {"result": functions[call["tool"]](**call["args"])}
+            except Exception as error:
+                reply = {"error": {"code": -32001, "message": str(error)}}
+            self.send(id=message["id"], **reply)
+        return message
+
+    def execute(self, code, functions=None, **params):
+        """Return the whole response."""
+        id = self.start(code, **params)
+        response = self.finish(functions)
+        assert response["id"] == id, response
+        return response
+
+    def result(self, code, functions=None, **params):
+        """Return the result of a program that ran to its own end."""
+        response = self.execute(code, functions, **params)
+        assert "result" in response, response
+        return response["result"]
+
+    def value(self, code, functions=None, **params):
+        """Return the value of a program that completed."""
+        result = self.result(code, functions, **params)
+        assert result["status"] == "completed", result
+        return result["value"]
+
+    def error(self, code, functions=None, **params):
+        """Return the JSON-RPC error of a run that was refused or killed."""
+        response = self.execute(code, functions, **params)
+        assert "error" in response, response
+        return response["error"]
+
+    def ask(self, method, **params):
+        self.send(id=next(self.ids), method=method, params=params)
+        return self.receive()
+
+
+class Server:
+    """`python server.py FLAGS` on a free port. `launcher` goes before that command."""
+
+    def __init__(self, *flags, env=None, launcher=(), stderr=None):
+        self._stack = contextlib.ExitStack()
+        self._log = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "log"
+        self._owner, theirs = socket.socketpair()
+        command = [*launcher, sys.executable, ROOT / "server.py", "--port", 0, *flags]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOOLCELL_")}
+        with theirs, self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in (*command, "--owner-fd", theirs.fileno())],
+                env=inherited | {"TOOLCELL_TOKEN": TOKEN} | (env or {}),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log if stderr is None else stderr,
+            )
+        with self._owner.makefile() as lines:
+            self.url = lines.readline().strip()
+        assert self.url, f"the server did not start: {self.log()}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._owner.close()
+        try:
+            self.process.wait(PATIENCE_S)
+        finally:
+            self.process.kill()
+            self._stack.close()
+
+    def connect(self, **options):
+        return Client(self.url, **options)
+
+    def get(self, path, headers=None):
+        """Return the status and the body of a plain HTTP request."""
+        request = urllib.request.Request(f"http{self.url[2:]}{path}", headers=headers or {})
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            response = opener.open(request, timeout=PATIENCE_S)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
+
+    def log(self):
+        return self._log.read_text()
+
+    def events(self, name):
+        lines = self.log().splitlines(keepends=True)
+        events = [json.loads(line) for line in lines if line[0] == "{" and line.endswith("\n")]
+        return [event for event in events if event["event"] == name]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def zygote(self):
+        (keeper,) = psutil.Process(self.process.pid).children()
+        (zygote,) = keeper.children()
+        return zygote
+
+    def executors(self):
+        return self.zygote().children()

@@ -1,0 +1,204 @@
+"""Python values as JSON, by one set of rules for arguments, tool results, inputs and `value`.
+
+A value with no JSON form raises TypeError. One that is cyclic, too deep, too large or not valid
+Unicode raises ValueError. No data library is imported here: its types can only occur once it is
+in `sys.modules`.
+"""
+
+import array
+import collections
+import dataclasses
+import datetime
+import decimal
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence, Set
+from os import PathLike, fspath
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 200  # Every reader on the way recurses once for each level.
+_BATCH_CELLS = 50_000
+_TOO_DEEP = f"the value contains itself, or is nested more than {MAX_DEPTH} deep"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+class TooLargeError(ValueError):
+    """The JSON would be over `max_bytes`."""
+
+
+class _NoFormError(TypeError):
+    """Unlike msgspec's TypeError for a key, this one is final."""
+
+
+def encode(value: object, max_bytes: int = sys.maxsize) -> bytes:
+    """Return `value` as JSON. A table over `max_bytes` is refused before it is all converted."""
+    try:
+        data = _Encoder(max_bytes).encode(value)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except UnicodeError:
+        raise ValueError("the value has text with a lone surrogate, which is not Unicode") from None
+    except _NoFormError as error:
+        raise TypeError(*error.args) from None
+    except (TypeError, ValueError, MemoryError):
+        raise
+    except Exception as error:  # A value's own methods can raise anything.
+        raise ValueError(f"the value cannot be read: {type(error).__name__}: {error}") from None
+    if len(data) > 2 * MAX_DEPTH:
+        _check_readable(data)
+    return data
+
+
+def _check_readable(data: bytes) -> None:
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if max(itertools.accumulate(map(_STEP.__getitem__, brackets)), default=0) > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    digits = sys.int_info.default_max_str_digits
+    if sys.get_int_max_str_digits() != digits and re.search(rb"(?<!\d)\d{%d}" % digits, data):
+        try:
+            msgspec.json.decode(data)
+        except ValueError:
+            raise ValueError(f"the value has an integer of over {digits} digits") from None
+
+
+class _Encoder:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+
+    def encode(self, value: object) -> bytes:
+        try:
+            data = msgspec.json.encode(value, enc_hook=self._plain)
+        except _NoFormError:
+            raise
+        except TypeError:  # Perhaps only a key that msgspec does not take.
+            data = msgspec.json.encode(self._rekeyed(value), enc_hook=self._plain)
+        self._check_size(len(data))
+        return data
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise TooLargeError(f"the value is over {self._max_bytes} bytes as JSON")
+
+    def _rekeyed(self, value: Any) -> object:
+        if isinstance(value, dict):
+            return {self._key(key): self._rekeyed(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._rekeyed(item) for item in value]
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = dataclasses.fields(value)
+            return {field.name: self._rekeyed(getattr(value, field.name)) for field in fields}
+        return value
+
+    def _key(self, key: object) -> str:
+        """Return text as it is, and anything else as its JSON: `true`, `null`, `["a",1]`."""
+        if type(key) is str:
+            return key
+        data = self.encode(key)
+        return msgspec.json.decode(data, type=str) if data.startswith(b'"') else data.decode()
+
+    def _plain(self, value: Any) -> object:
+        """Return what msgspec can encode in place of a value that it cannot."""
+        for name, convert in _LIBRARIES:
+            if (library := sys.modules.get(name)) is not None:
+                plain = convert(self, library, value)
+                if plain is not NotImplemented:
+                    return plain
+        if isinstance(value, datetime.date | datetime.time):
+            return value.isoformat()
+        if isinstance(value, str):
+            return str.__str__(value)
+        if isinstance(value, datetime.timedelta):
+            return datetime.timedelta(value.days, value.seconds, value.microseconds)
+        kind: Any
+        for kind in (int, float, bytes, decimal.Decimal):
+            if isinstance(value, kind):
+                return kind(value)
+        if isinstance(value, PathLike):
+            return fspath(value)
+        if isinstance(value, collections.UserString):
+            return value.data
+        if isinstance(value, Mapping):
+            return self._nested(dict(value))
+        if isinstance(value, range):
+            return self._rows(len(value), 1, lambda rows: list(value[rows]))
+        if isinstance(value, Sequence | Set | MappingView | array.array):
+            return self._nested(list(value))  # type: ignore[arg-type]
+        raise _NoFormError(
+            f"a value of type {type(value).__name__} has no JSON form; "
+            "convert it to a dict, list, str, number, bool or None"
+        )
+
+    def _nested(self, value: object) -> msgspec.Raw:
+        return msgspec.Raw(self.encode(value))
+
+    def _rows(self, count: int, width: int, take: Callable[[slice], object]) -> msgspec.Raw:
+        """Encode a table in batches, since all of it as Python objects is many times its size."""
+        self._check_size(count * width * 2)
+        step = max(1, _BATCH_CELLS // max(1, width))
+        data = bytearray(self.encode(take(slice(0, step))))
+        for start in range(step, count, step):
+            data[-1:] = b"," + self.encode(take(slice(start, start + step)))[1:]
+            self._check_size(len(data))
+        return msgspec.Raw(data)
+
+    def _numpy(self, numpy: Any, value: Any) -> object:
+        if not isinstance(value, numpy.ndarray | numpy.generic):
+            return NotImplemented
+        if value.dtype.kind in "mM" and numpy.datetime_data(value.dtype)[0] == "ns":
+            value = value.astype(f"{value.dtype.kind}8[us]")  # Or `tolist` gives integers.
+        elif value.dtype.char in "gG":
+            value = value.astype(float if value.dtype.char == "g" else complex)
+        if value.ndim == 0:
+            return value.tolist()
+        width = value.size // max(1, len(value))
+        return self._rows(len(value), width, lambda rows: value[rows].tolist())
+
+    def _pandas(self, pandas: Any, value: Any) -> object:
+        if value is pandas.NA or value is pandas.NaT:
+            return None
+        if isinstance(value, pandas.Period | pandas.Interval):
+            return str(value)
+        if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+            return self._rows(len(value), 1, lambda rows: value[rows].tolist())
+        if not isinstance(value, pandas.DataFrame | pandas.Series):
+            return NotImplemented
+        # An index that only numbers the rows is left out. Any other is data.
+        labelled = value.index.names != [None] or (len(value) and value.index.dtype.kind != "i")
+        if isinstance(value, pandas.Series):
+            if labelled and value.index.is_unique:
+                return self._rows(len(value), 2, lambda rows: dict(value.iloc[rows].items()))
+            return self._rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
+        if labelled:
+            value = value.reset_index(drop=all(name in value for name in value.index.names))
+        keys = [self._key(column) for column in value.columns]
+
+        def records(rows: slice) -> object:
+            columns: Iterable[Any] = (column.tolist() for _, column in value.iloc[rows].items())
+            return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
+
+        return self._rows(len(value), len(keys), records) if keys else []
+
+    def _polars(self, polars: Any, value: Any) -> object:
+        if isinstance(value, polars.DataFrame):
+            return self._rows(value.height, value.width, lambda rows: value[rows].to_dicts())
+        if isinstance(value, polars.Series):
+            return self._rows(len(value), 1, lambda rows: value[rows].to_list())
+        return NotImplemented
+
+    def _pydantic(self, main: Any, value: Any) -> object:
+        if isinstance(value, main.BaseModel):
+            return value.model_dump(mode="json", by_alias=True)
+        return NotImplemented
+
+
+_LIBRARIES = (
+    ("numpy", _Encoder._numpy),
+    ("pandas", _Encoder._pandas),
+    ("polars", _Encoder._polars),
+    ("pydantic.main", _Encoder._pydantic),
+)

@@ -103,6 +103,8 @@ class _Encoder:
 
     def _plain(self, value: Any) -> object:
         """Return what msgspec can encode in place of a value that it cannot."""
+        if value is None or isinstance(value, bool | tuple | frozenset):
+            raise TypeError("only a key of this type comes here, and `_rekeyed` takes it")
         for name, convert in _LIBRARIES:
             if (library := sys.modules.get(name)) is not None:
                 plain = convert(self, library, value)

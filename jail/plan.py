@@ -12,9 +12,8 @@ MAX_THREADS = 256
 MAX_DESCRIPTORS = 64
 MAX_FILES = 10_000
 
-ZYGOTE_FD = 3
-JANITOR_FD = 4
 MAX_PACKET_BYTES = 65536
+SELF = 0x7A11C0DE  # In a filter, stands for the pid of the executor that loads it.
 
 
 class JailError(Exception):
@@ -22,6 +21,8 @@ class JailError(Exception):
 
 
 class Plan(Struct, frozen=True):
+    """The first packet on the zygote's stdin. It comes with the janitor's socket."""
+
     mode: Mode
     sizes: Sizes
     address_space_bytes: int

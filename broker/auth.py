@@ -1,0 +1,63 @@
+"""Who may connect. Only the token's hash is kept, and it is compared in constant time."""
+
+import hashlib
+import hmac
+import os
+import secrets
+from http import HTTPStatus
+
+from websockets.datastructures import Headers
+
+from broker.settings import Settings, StartupError
+
+
+class Gate:
+    def __init__(self, token_sha256: bytes | None) -> None:
+        """Without a hash, a platform in front does the authenticating."""
+        self.token_sha256 = token_sha256
+
+    def refusal(self, headers: Headers) -> tuple[HTTPStatus, str] | None:
+        if self.token_sha256 is None:
+            if "Origin" in headers:
+                return HTTPStatus.FORBIDDEN, "With --no-auth, web pages may not connect."
+            return None
+        bearers = [value.partition(" ") for value in headers.get_all("Authorization")]
+        offered = [token for scheme, _, token in bearers if scheme.lower() == "bearer"]
+        alternatives = headers.get_all("X-Toolcell-Token")
+        unambiguous = len(bearers) <= 1 and len(alternatives) <= 1
+        if unambiguous and any(
+            hmac.compare_digest(digest(token.strip()), self.token_sha256)
+            for token in (*offered, *alternatives)
+        ):
+            return None
+        return HTTPStatus.UNAUTHORIZED, "Send the token once, as `Authorization: Bearer TOKEN`."
+
+
+def digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="surrogateescape")).digest()
+
+
+def given_token(settings: Settings) -> str | None:
+    """Return the token from the environment or the file, if the operator gave one."""
+    token, source = os.environ.pop("TOOLCELL_TOKEN", None), "TOOLCELL_TOKEN"
+    if settings.token_file:
+        if token is not None:
+            raise StartupError("both TOOLCELL_TOKEN and --token-file are set. Keep one.")
+        source = f"--token-file {settings.token_file}"
+        try:
+            token = settings.token_file.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"{source} is not a readable UTF-8 file ({error}).") from None
+    if token is None:
+        return None
+    if settings.no_auth:
+        raise StartupError(f"--no-auth would ignore {source}. Keep one.")
+    if not (token := token.strip()):
+        raise StartupError(f"{source} is empty. Put a token in it, or unset it to get one.")
+    if not (token.isascii() and token.isprintable()):
+        raise StartupError(f"{source} must be one line of ASCII, since it travels in a header.")
+    return token
+
+
+def new_token() -> str:
+    return secrets.token_hex(24)

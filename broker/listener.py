@@ -1,0 +1,105 @@
+"""The listening socket: TLS, and a bound on the connections that have yet to authenticate."""
+
+import asyncio
+import errno
+import logging
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from websockets.asyncio.server import Server, serve
+from websockets.http11 import Request, Response
+
+from broker.peer import Peer
+from broker.settings import Settings, StartupError
+
+MAX_HANDSHAKES = 512
+HANDSHAKE_S = 10
+_MAX_HANDSHAKE_BYTES = 65536
+
+Screen = Callable[[Any, Request], Response | None]
+Handler = Callable[[Any], Awaitable[None]]
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise StartupError(
+            f"--tls-cert and --tls-key must be a PEM certificate and its unencrypted key ({error})."
+        ) from None
+    return context
+
+
+async def listen(
+    settings: Settings, tls: ssl.SSLContext | None, screen: Screen, handler: Handler
+) -> Server:
+    strangers: dict[Peer, None] = {}  # From the oldest.
+
+    class Stranger(Peer):
+        """Makes way for a newer one when too many wait, so a flood cannot lock clients out."""
+
+        received_bytes = 0
+
+        def connection_made(self, transport: asyncio.BaseTransport) -> None:
+            super().connection_made(transport)
+            strangers[self] = None
+            if len(strangers) > MAX_HANDSHAKES:
+                del strangers[oldest := next(iter(strangers))]
+                oldest.transport.abort()
+
+        def data_received(self, data: bytes) -> None:
+            if self in strangers:
+                self.received_bytes += len(data)
+                if self.received_bytes > _MAX_HANDSHAKE_BYTES:
+                    self.transport.abort()
+                    return
+            super().data_received(data)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            strangers.pop(self, None)
+            super().connection_lost(exc)
+
+    def admit(peer: Any, request: Request) -> Response | None:
+        if (refusal := screen(peer, request)) is None:
+            strangers.pop(peer, None)
+        return refusal
+
+    silent = logging.Logger("websockets", logging.CRITICAL)  # Its messages quote headers.
+    try:
+        return await serve(
+            handler,
+            settings.host,
+            settings.port,
+            ssl=tls,
+            process_request=admit,
+            create_connection=Stranger,
+            compression=None,
+            server_header=None,
+            open_timeout=HANDSHAKE_S,
+            ping_interval=20,
+            ping_timeout=60,
+            close_timeout=2,
+            max_size=settings.max_message_bytes,
+            max_queue=2,
+            backlog=1024,
+            logger=silent,
+        )
+    except OSError as error:
+        fix = (
+            "Choose another --port"
+            if error.errno == errno.EADDRINUSE
+            else "Check --host and --port"
+        )
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise StartupError(
+            f"cannot listen on {settings.host}:{settings.port}: {cause}. {fix}."
+        ) from None
+
+
+def url(server: Server, tls: ssl.SSLContext | None) -> str:
+    host, port, *_ = server.sockets[0].getsockname()
+    return f"{'wss' if tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"

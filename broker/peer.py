@@ -1,0 +1,71 @@
+"""A client's socket, on which sending never waits and nothing piles up without bound."""
+
+import asyncio
+import itertools
+from typing import Any
+
+from websockets.asyncio.server import ServerConnection, broadcast
+
+import jsonrpc
+
+STALL_S = 30
+
+
+class Peer(ServerConnection):
+    """Drops a client that takes no bytes for `STALL_S`, or lets `max_unsent_bytes` pile up."""
+
+    max_unsent_bytes = 2**16  # Until it has authenticated.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._ids = itertools.count(101)
+        self._stall: asyncio.TimerHandle | None = None
+        self.caught_up = asyncio.Event()
+        self.caught_up.set()
+
+    def post(self, message: bytes) -> None:
+        broadcast([self], message, text=True)
+        self._check_backlog()
+
+    def ask(self, method: str, params: object, max_bytes: int) -> int | None:
+        """Send a request and return its id, or None if it is over the limit."""
+        message = jsonrpc.request(id := next(self._ids), method, params)
+        if len(message) > max_bytes:
+            return None
+        self.post(message)
+        return id
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._check_backlog()  # The library answers every ping, read or not.
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self.caught_up.clear()
+        self._watch_stall(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._end_stall()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._end_stall()
+
+    def _check_backlog(self) -> None:
+        if self.paused and self.transport.get_write_buffer_size() > self.max_unsent_bytes:
+            self.transport.abort()
+
+    def _watch_stall(self, unsent_bytes: int) -> None:
+        def check() -> None:
+            if (now_unsent := self.transport.get_write_buffer_size()) < unsent_bytes:
+                self._watch_stall(now_unsent)
+            else:
+                self.transport.abort()
+
+        self._stall = self.loop.call_later(STALL_S, check)
+
+    def _end_stall(self) -> None:
+        self.caught_up.set()
+        if self._stall:
+            self._stall.cancel()

@@ -1,0 +1,165 @@
+"""The server's settings: each is a flag and a `TOOLCELL_` variable, with its default here alone."""
+
+import os
+import resource
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import click
+import psutil
+from msgspec import Struct
+
+from jsonrpc import Policy, Sizes
+
+MB = 2**20
+Isolation = Literal["auto", "namespaces", "landlock"]
+
+_ARCHIVE_INDEX_BYTES = 4 * MB
+_CHUNK_BYTES = 256 * 1024
+_DESCRIPTORS_PER_RUN = 5
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line, with the cause and the fix."""
+
+
+class Settings(Struct, frozen=True):
+    host: str
+    port: int
+    tls_cert: Path | None
+    tls_key: Path | None
+    token_file: Path | None
+    no_auth: bool
+    isolation: Isolation
+    policy: Policy
+    timeout_s: float
+    cpu_s: float
+    tool_wait_s: float
+    memory_mb: int
+    output_bytes: int
+    tool_calls: int
+    workspace_mb: int
+    max_message_bytes: int
+    max_value_mb: int
+    max_runs: int
+    max_queue: int
+    max_connections: int
+    queue_timeout_s: float
+    drain_s: float
+    preload: tuple[str, ...]
+    mount: dict[str, str]
+    log_level: str
+    owner_fd: int | None
+    doctor: bool
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(
+            message_bytes=self.max_message_bytes,
+            chunk_bytes=min(_CHUNK_BYTES, self.max_message_bytes // 2),
+            value_bytes=self.max_value_mb * MB,
+            workspace_bytes=self.workspace_mb * MB,
+            archive_bytes=self.workspace_mb * MB + _ARCHIVE_INDEX_BYTES,
+        )
+
+
+class _Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        if not seconds < 1e9:  # Also true of NaN, which no range refuses.
+            self.fail(f"{value} is not a finite time.", param, ctx)
+        return seconds
+
+
+class _Mount(click.ParamType[tuple[str, str]]):
+    name = "HOST_DIR:NAME"
+    envvar_list_splitter = ","
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        folder, _, name = value.strip().rpartition(":")
+        if not folder or name in ("", ".", "..") or "/" in name:
+            self.fail(f"{value!r} is not HOST_DIR:NAME, as in /srv/reports:reports.", param, ctx)
+        if not os.path.isdir(folder := os.path.expanduser(folder)):
+            self.fail(f"{folder!r} is not a folder.", param, ctx)
+        return name, os.path.realpath(folder)
+
+
+def _flag(name: str, kind: Any, default: object, help: str, **more: Any) -> click.Option:
+    more.setdefault("envvar", "TOOLCELL_" + name.upper().replace("-", "_"))
+    return click.Option(
+        [f"--{name}"], type=kind, default=default, help=help, show_default=True, **more
+    )
+
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_TIME, _TIME_OR_ZERO = _Seconds(0, min_open=True), _Seconds(0)
+_at_least: Callable[[int], click.IntRange] = click.IntRange
+_LEVELS = click.Choice(["info", "warning", "error"])
+
+OPTIONS = (
+    _flag("host", str, "127.0.0.1", "The address to listen on."),
+    _flag("port", click.IntRange(0, 65535), 8080, "0 takes a free port."),
+    _flag("tls-cert", _FILE, None, "A PEM certificate chain, to serve wss://."),
+    _flag("tls-key", _FILE, None, "Its private key, if that is a file of its own."),
+    _flag("token-file", _FILE, None, "A file with the token, in place of TOOLCELL_TOKEN."),
+    _flag("no-auth", bool, False, "For a platform that authenticates in front.", is_flag=True),
+    _flag("isolation", click.Choice(get_args(Isolation)), "auto", "The kind of jail."),
+    _flag("policy", click.Choice(get_args(Policy)), "standard", "The loosest language policy."),
+    _flag("timeout-s", _TIME, 60, "A run's own time, without its waits for tools."),
+    _flag("cpu-s", _TIME, 30, "A run's CPU time."),
+    _flag("tool-wait-s", _TIME, 3600, "A run's total wait for tools."),
+    _flag("memory-mb", _at_least(32), 512, "A run's resident memory."),
+    _flag("output-bytes", _at_least(0), 262144, "A run's stdout and stderr together."),
+    _flag("tool-calls", _at_least(0), 10000, "A run's tool calls."),
+    _flag("workspace-mb", _at_least(1), 128, "A run's files."),
+    _flag("max-message-bytes", click.IntRange(16384, 256 * MB), MB, "One message, on both hops."),
+    _flag("max-value-mb", _at_least(1), 64, "Arguments, a result, inputs, a value or state."),
+    _flag("max-runs", _at_least(1), None, "Runs at once.  [default: from memory]"),
+    _flag("max-queue", _at_least(0), 256, "Runs that may wait their turn."),
+    _flag("max-connections", _at_least(1), 256, "Open WebSockets."),
+    _flag("queue-timeout-s", _TIME, 30, "How long a run may wait its turn."),
+    _flag("drain-s", _TIME_OR_ZERO, 25, "How long runs may go on after SIGTERM."),
+    _flag("preload", str, "", "Modules to import ahead of every run, comma-separated."),
+    _flag("mount", _Mount(), (), "A host folder for programs to read. Repeatable.", multiple=True),
+    _flag("log-level", _LEVELS, "info", "`warning` leaves out the events of runs and calls."),
+    # For `Sandbox.local()`: a socket that is sent the URL, and whose closing stops the server.
+    _flag("owner-fd", int, None, "", hidden=True, envvar=None),
+    _flag("doctor", bool, False, "", hidden=True, envvar=None, is_flag=True),
+)
+
+
+def parse(arguments: Sequence[str]) -> Settings:
+    command = click.Command(
+        None,
+        params=list(OPTIONS),
+        help="Run programs in a jail, for clients on a WebSocket. Every flag is also a variable: "
+        "--timeout-s is TOOLCELL_TIMEOUT_S.",
+    )
+    try:
+        values = command.make_context("toolcell serve", list(arguments)).params
+    except click.exceptions.Exit as done:
+        raise SystemExit(done.exit_code) from None
+    except click.UsageError as error:
+        raise StartupError(f"{error.format_message()} See --help.") from None
+    if values["tls_key"] and not values["tls_cert"]:
+        raise StartupError("--tls-key needs --tls-cert.")
+    if len(mounts := dict(values["mount"])) < len(values["mount"]):
+        raise StartupError("two --mount flags have the same NAME. Rename one.")
+    values["mount"] = mounts
+    values["preload"] = tuple(values["preload"].replace(",", " ").split())
+    values["max_runs"] = values["max_runs"] or _runs_that_fit(
+        (values["memory_mb"] + values["workspace_mb"]) * MB
+    )
+    return Settings(**values)
+
+
+def _runs_that_fit(run_bytes: int) -> int:
+    """As many as fit in four fifths of the memory, and in half of the descriptors."""
+    stated = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    memory = min([psutil.virtual_memory().total, *(int(n) for n in stated if n != "max")])
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(1, min(memory * 4 // 5 // run_bytes, descriptors // 2 // _DESCRIPTORS_PER_RUN))

@@ -1,0 +1,147 @@
+"""Each watchdog sleeps until it has a reason to end the run, and returns that verdict.
+
+None of them answers the client: the run's owner does, on the first verdict.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+
+import psutil
+
+from broker.order import Limits
+from broker.process import Executor
+from broker.settings import MB
+from broker.spawner import Spawner
+from jail.plan import MAX_FILES
+from jsonrpc import Code, RpcError
+
+_MEMORY_POLL_S = 0.02
+_WORKSPACE_POLL_S = 0.05
+_SHORTEST_SLEEP_S = 0.005
+_EXIT_STATUS_S = 5
+_CORES = os.cpu_count() or 1
+_MANY_THREADS = 16
+_LOWEST_PRIORITY = 19
+
+
+class Clock:
+    """Splits a run's time into its own, and that which the client kept it waiting."""
+
+    def __init__(self) -> None:
+        self._started = self._changed = time.monotonic()
+        self._waited_s = 0.0
+        self._waiting = False
+
+    def set_waiting(self, waiting: bool) -> None:
+        self._waited_s, self._changed, self._waiting = self.waited_s(), time.monotonic(), waiting
+
+    def wall_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def waited_s(self) -> float:
+        return self._waited_s + (time.monotonic() - self._changed if self._waiting else 0)
+
+
+async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
+    while True:
+        waited_s = clock.waited_s()
+        soonest_s = {
+            "cpu_s": (limits.cpu_s - executor.cpu_s()) / _CORES,
+            "timeout_s": limits.timeout_s - (clock.wall_s() - waited_s),
+            "tool_wait_s": limits.tool_wait_s - waited_s,
+        }
+        limit = min(soonest_s, key=soonest_s.__getitem__)
+        if soonest_s[limit] <= 0:
+            break
+        await asyncio.sleep(max(soonest_s[limit], _SHORTEST_SLEEP_S))
+    spent, advice = {
+        "cpu_s": ("of CPU time", "Look for an endless loop, or use a faster method or less data."),
+        "timeout_s": (
+            "of running",
+            "Look for an endless loop or a long sleep, or do less at once.",
+        ),
+        "tool_wait_s": ("of waiting for tools", "Make fewer slow calls, or make them together."),
+    }[limit]
+    message = f"The program was stopped after {getattr(limits, limit):g} s {spent} ({limit})."
+    return RpcError(Code.TIMEOUT, f"{message} {advice}", limit=limit)
+
+
+async def memory(executor: Executor, limits: Limits) -> RpcError:
+    await asyncio.sleep(_MEMORY_POLL_S)
+    with contextlib.suppress(psutil.NoSuchProcess, ValueError):
+        process = psutil.Process(executor.pid)
+        cpu_s, polled = executor.cpu_s(), time.monotonic()
+        while status := executor.status():
+            # Page tables are the program's memory too, and sparse mappings need many.
+            used = max(status.peak_bytes, process.memory_info().rss + status.page_table_bytes)
+            if used > limits.memory_mb * MB:
+                return out_of_memory(limits)
+            before, (cpu_s, polled) = (cpu_s, polled), (executor.cpu_s(), time.monotonic())
+            if status.threads > _MANY_THREADS and cpu_s - before[0] > 1.25 * (polled - before[1]):
+                _demote(process)
+            await asyncio.sleep(_MEMORY_POLL_S)
+    # The main thread has ended. Others may live on, in memory that can no longer be read.
+    return await death(executor)
+
+
+def _demote(process: psutil.Process) -> None:
+    """Keep a crowd of busy threads from starving other runs, and this watchdog."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            os.setpriority(os.PRIO_PROCESS, int(thread), _LOWEST_PRIORITY)
+
+
+def out_of_memory(limits: Limits) -> RpcError:
+    return RpcError(
+        Code.MEMORY,
+        f"The program was stopped for using more than {limits.memory_mb} MB of memory (memory_mb). "
+        "Work through the data in pieces, and keep less of it at once.",
+        limit="memory_mb",
+    )
+
+
+async def workspace(executor: Executor, spawner: Spawner, max_bytes: int) -> RpcError:
+    while True:
+        await asyncio.sleep(_WORKSPACE_POLL_S)
+        if await spawner.workspace_is_over(executor):
+            return RpcError(
+                Code.MEMORY,
+                f"The program was stopped because its files passed {max_bytes // MB} MB "
+                f"(--workspace-mb), {MAX_FILES} entries or 128 levels. Write less, and delete what "
+                "is no longer needed.",
+                limit="workspace_mb",
+            )
+
+
+async def eof(executor: Executor, drained: asyncio.Event) -> RpcError:
+    """Waits for the relay to drain the socket, so it cannot beat a result that was sent."""
+    await drained.wait()
+    return await death(executor)
+
+
+async def death(executor: Executor) -> RpcError:
+    executor.signal(signal.SIGKILL)  # This does not change the status of one that is dying.
+    await asyncio.wait([executor.exited], timeout=_EXIT_STATUS_S)
+    exited = executor.exited.result() if executor.exited.done() else None
+    if exited is None:
+        cause = "it was lost through a fault of the sandbox"
+    elif exited.code == -signal.SIGSYS:
+        return RpcError(
+            Code.FORBIDDEN,
+            "The program was killed for a forbidden system call, such as one that starts a "
+            "process. Do the work in Python itself, or use a tool.",
+        )
+    elif exited.code == -signal.SIGKILL:
+        cause = "it was killed, or it ended its main thread or closed the sandbox's socket"
+    elif exited.code < 0:
+        cause = f"signal {-exited.code}, {signal.strsignal(-exited.code)}"
+    else:
+        cause = f"exit status {exited.code}"
+    return RpcError(
+        Code.CRASHED,
+        f"The program's process died before it finished ({cause}). Avoid os._exit, signals and "
+        "unsafe native calls; stderr may say more.",
+    )

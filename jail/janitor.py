@@ -1,0 +1,147 @@
+"""Workspaces in landlock mode: folders on the host, which a program can make hostile.
+
+The janitor is a process of its own, with the executors' uid and no privilege, so that neither the
+broker nor the zygote ever walks such a tree. It follows no link and its work is bounded. The broker
+sends lines: `measure ID PID`, which is answered `ID 1` if the workspace is over its limits and
+`ID 0` if not, and `remove ID`.
+"""
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from jail.plan import MAX_FILES, Plan
+
+_MAX_DEPTH = 128
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def make_workspace(plan: Plan, name: str) -> str:
+    home = f"{plan.workspaces}/{name}"
+    os.mkdir(home, 0o700)
+    for link, folder in plan.mounts.items():
+        os.symlink(folder, f"{home}/{link}")
+    return home
+
+
+def serve(plan: Plan, broker: socket.socket) -> None:
+    """Answer the broker until it closes the socket."""
+    doomed: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def remove_each() -> None:
+        while path := doomed.get():
+            with contextlib.suppress(OSError):  # Tried again when the janitor stops.
+                remove_tree(path)
+
+    remover = threading.Thread(target=remove_each)  # A large removal must not delay a measurement.
+    remover.start()
+    try:
+        with contextlib.suppress(ConnectionError), broker.makefile() as lines:
+            for verb, id, *pid in map(str.split, lines):
+                home = f"{plan.workspaces}/{id}"
+                if verb == "remove":
+                    doomed.put(home)
+                else:
+                    broker.sendall(f"{id} {_is_over(plan, home, *pid):d}\n".encode())
+    finally:
+        doomed.put(None)
+        remover.join()
+
+
+def _is_over(plan: Plan, home: str, pid: str) -> bool:
+    limit = plan.sizes.workspace_bytes
+    try:
+        mapped = _deleted_mappings(home, pid)
+        linked = list(itertools.islice(_walk(home, None, _MAX_DEPTH), MAX_FILES + 1))
+        files = {file.st_ino: file for file in (*linked, *_open_and_unlinked(pid))}
+        if unseen := mapped - files.keys():
+            unseen &= _deleted_mappings(home, pid)  # Or it was merely closed meanwhile.
+    except (OSError, RecursionError):
+        # What cannot be measured is over, unless that is because the process has ended.
+        return _is_alive(pid)
+    # A deleted file that only a mapping holds has no size to read. It may be as large as any.
+    used = sum(file.st_blocks * 512 for file in files.values()) + len(unseen) * limit
+    return len(linked) > MAX_FILES or used > limit
+
+
+def _walk(name: str, parent: int | None, depth_left: int) -> Iterator[os.stat_result]:
+    if not depth_left:
+        raise RecursionError
+    with _opened(name, parent) as folder, os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # It moved.
+                yield (found := entry.stat(follow_symlinks=False))
+                if stat.S_ISDIR(found.st_mode):
+                    yield from _walk(entry.name, folder, depth_left - 1)
+
+
+def _open_and_unlinked(pid: str) -> Iterator[os.stat_result]:
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if not (found := os.stat(f"/proc/{pid}/fd/{number}")).st_nlink:
+                yield found
+
+
+def _deleted_mappings(home: str, pid: str) -> set[int]:
+    maps = Path(f"/proc/{pid}/maps").read_bytes().split(b"\n")
+    inside = os.fsencode(f" {home}/")
+    return {int(row.split()[4]) for row in maps if row.endswith(b"(deleted)") and inside in row}
+
+
+def _is_alive(pid: str) -> bool:
+    try:
+        return b"\nVmRSS:" in Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:
+        return False
+
+
+def remove_when_still(path: str) -> None:
+    """Remove a tree in which killed executors may be finishing their last call."""
+    for _ in range(50):
+        with contextlib.suppress(OSError):
+            remove_tree(path)
+        if not os.path.lexists(path):
+            return
+        time.sleep(0.1)
+
+
+def remove_tree(path: str) -> None:
+    """Remove a tree of any depth in linear time, with two descriptors, following no link."""
+    with _opened(path, None) as top:
+        fresh_names = (f"{os.urandom(8).hex()}-{n}" for n in itertools.count())
+        folders = _unlink_files(top)
+        while folders:
+            name = folders.pop()
+            with _opened(name, top) as folder:
+                for inner in _unlink_files(folder):  # Lifted to the top, so depth does not matter.
+                    folders.append(next(fresh_names))
+                    os.rename(inner, folders[-1], src_dir_fd=folder, dst_dir_fd=top)
+            os.rmdir(name, dir_fd=top)
+        os.rmdir(path)
+
+
+def _unlink_files(folder: int) -> list[str]:
+    """Unlink all that is not a folder, and return the names of the folders."""
+    folders = []
+    for name in os.listdir(folder):
+        try:
+            os.unlink(name, dir_fd=folder)
+        except IsADirectoryError:
+            folders.append(name)
+    return folders
+
+
+@contextlib.contextmanager
+def _opened(name: str, parent: int | None) -> Iterator[int]:
+    folder = os.open(name, _FOLDER, dir_fd=parent)
+    try:
+        yield folder
+    finally:
+        os.close(folder)

@@ -1,0 +1,62 @@
+"""Landlock: read the runtime, write the workspace, and nothing else that the kernel can refuse.
+
+A right that a ruleset does not declare stays allowed, so each ruleset declares all that the
+kernel's ABI knows.
+"""
+
+import os
+import struct
+from collections.abc import Iterable
+
+from jail import libc, runtime
+
+_WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 1, 1 << 2, 1 << 3
+_REMOVE_DIR, _REMOVE_FILE = 1 << 4, 1 << 5
+_MAKE_DIR, _MAKE_REG, _MAKE_FIFO, _MAKE_SYM = 1 << 7, 1 << 8, 1 << 10, 1 << 12
+_REFER, _TRUNCATE = 1 << 13, 1 << 14
+
+_READ = _READ_FILE | _READ_DIR
+_MAKE = _MAKE_DIR | _MAKE_REG | _MAKE_FIFO | _MAKE_SYM
+_WORK = _READ | _MAKE | _WRITE_FILE | _TRUNCATE | _REMOVE_DIR | _REMOVE_FILE | _REFER
+
+# How many rights of each kind exist from an ABI on. ABIs 7, 8 and 11 add none.
+_FILE_RIGHTS = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}  # Then refer, truncate, ioctl, Unix sockets.
+_NETWORK_RIGHTS = {4: 2, 10: 4}  # TCP, then UDP.
+_SCOPES = {6: 2}  # Abstract sockets and signals.
+
+_CREATE_RULESET_VERSION = 1
+_RULE_PATH_BENEATH = 1
+
+Grant = tuple[int, int]  # An O_PATH descriptor, and the rights beneath it.
+
+
+def kernel_abi() -> int:
+    """Return 0 if Landlock is not built in, not enabled, or forbidden."""
+    try:
+        return libc.call("landlock_create_ruleset", None, 0, _CREATE_RULESET_VERSION)
+    except OSError:
+        return 0
+
+
+def open_grants(folders: Iterable[str]) -> list[Grant]:
+    """Open what every executor may use, once for all of them."""
+    rights = dict.fromkeys(folders, _READ) | dict.fromkeys(runtime.DEVICES, _READ_FILE)
+    rights[os.devnull] |= _WRITE_FILE
+    return [(os.open(path, os.O_PATH), allowed) for path, allowed in rights.items()]
+
+
+def restrict(abi: int, grants: Iterable[Grant], writable: str) -> None:
+    files, network, scopes = (_mask(abi, kind) for kind in (_FILE_RIGHTS, _NETWORK_RIGHTS, _SCOPES))
+    handled = struct.pack("3Q", files, network, scopes)  # An older kernel accepts trailing zeros.
+    ruleset = libc.call("landlock_create_ruleset", handled, len(handled), 0)
+    workspace = os.open(writable, os.O_PATH)
+    for descriptor, allowed in (*grants, (workspace, _WORK)):
+        rule = struct.pack("=Qi", allowed & files, descriptor)
+        libc.call("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule, 0)
+    libc.call("landlock_restrict_self", ruleset, 0)
+    os.close(workspace)
+    os.close(ruleset)
+
+
+def _mask(abi: int, counts: dict[int, int]) -> int:
+    return (1 << max((count for since, count in counts.items() if since <= abi), default=0)) - 1

@@ -1,0 +1,83 @@
+"""The system calls that Python's `os` lacks. Each raises `OSError` with its own name."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC = 2, 4, 8
+MS_BIND, MS_REC, MS_PRIVATE = 1 << 12, 1 << 14, 1 << 18
+MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 1, 2, 4
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_MNT_DETACH = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+_SECCOMP_SET_MODE_FILTER = 1
+_BPF_INSTRUCTION_BYTES = 8
+
+# Calls that libc does not wrap. Those from 424 up have one number on every architecture.
+_NUMBERS = {
+    "seccomp": {"x86_64": 317, "aarch64": 277}.get(os.uname().machine, -1),
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _FilterProgram(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def call(name: str, *args: object) -> int:
+    # Variadic functions read whole registers, so no argument may be a 32-bit int.
+    words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+    if name in _NUMBERS:
+        result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
+    else:
+        result = getattr(_libc, name)(*words)
+    if result < 0:
+        errno = ctypes.get_errno()
+        raise OSError(errno, f"{name}: {os.strerror(errno)}")
+    return result
+
+
+def prctl(option: int, value: int) -> None:
+    call("prctl", option, value, 0, 0, 0)
+
+
+def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+    call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode())
+
+
+def unmount(target: str) -> None:
+    call("umount2", os.fsencode(target), _MNT_DETACH)
+
+
+def add_mount_attributes(target: str, attributes: int) -> None:
+    """Add `attributes` to the mount at `target` and to every mount beneath it."""
+    change = struct.pack("4Q", attributes, 0, 0, 0)
+    call("mount_setattr", _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, change, len(change))
+
+
+def clear_capabilities() -> None:
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
+    call("capset", header, bytes(24))
+
+
+def load_filter(program: bytes, flags: int = 0) -> int:
+    described = _FilterProgram(len(program) // _BPF_INSTRUCTION_BYTES, program)
+    return call("seccomp", _SECCOMP_SET_MODE_FILTER, flags, ctypes.byref(described))

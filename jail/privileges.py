@@ -1,0 +1,38 @@
+"""Who an executor is: never root, with no capability, no way to gain one, and no afterlife."""
+
+import errno
+import itertools
+import os
+import select
+import signal
+
+from jail import libc
+
+NOBODY = 65534
+
+
+def leave_root() -> None:
+    os.setgroups([])
+    os.setresgid(NOBODY, NOBODY, NOBODY)
+    os.setresuid(NOBODY, NOBODY, NOBODY)
+
+
+def empty_bounding_set() -> None:
+    """Needs CAP_SETPCAP, which a process has in a user namespace that it made."""
+    try:
+        for capability in itertools.count():
+            libc.prctl(libc.PR_CAPBSET_DROP, capability)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # One past the kernel's last capability.
+            raise
+
+
+def drop() -> None:
+    libc.clear_capabilities()  # The ambient set goes with the permitted one.
+    libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+
+
+def die_with(parent_pidfd: int) -> None:
+    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+    if select.select([parent_pidfd], [], [], 0)[0]:  # It died before the line above.
+        os._exit(1)

@@ -1,0 +1,86 @@
+"""Mounts: the private read-only root, and each executor's tmpfs on top of it."""
+
+import os
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from jail import libc, runtime
+from jail.plan import MAX_FILES, Plan
+
+SCRATCH = "/tmp"
+_STAGE = "/dev"  # Any folder that is sure to exist: the mount on it is ours alone.
+_READ_ONLY = libc.MOUNT_ATTR_RDONLY | libc.MOUNT_ATTR_NOSUID
+
+
+def workspace(folders: Iterable[str]) -> str:
+    """The workspace is /tmp itself, unless the interpreter's folders would show up in it."""
+    shared = any(Path(folder).is_relative_to(SCRATCH) for folder in folders)
+    return f"{SCRATCH}/workspace" if shared else SCRATCH
+
+
+def pivot(plan: Plan, folders: list[str]) -> None:
+    """Swap the host's root for one that holds only `folders`, the devices and the mounts."""
+    home = workspace(folders)
+    sources = {path: path for path in (*folders, *runtime.DEVICES)}
+    sources |= {f"{home}/{name}": folder for name, folder in plan.mounts.items()}
+    libc.mount("", "/", libc.MS_REC | libc.MS_PRIVATE)
+    _cover(_STAGE, {_STAGE + target: source for target, source in sources.items()})
+    for target in sources.keys() - set(runtime.DEVICES):
+        libc.add_mount_attributes(_STAGE + target, libc.MOUNT_ATTR_NODEV)
+    os.makedirs(_STAGE + SCRATCH, exist_ok=True)
+    libc.add_mount_attributes(_STAGE, _READ_ONLY)
+    os.chdir(_STAGE)
+    libc.call("pivot_root", b".", b".")  # Stacks the old root on the new one.
+    libc.unmount(".")
+    os.chdir("/")
+
+
+def mount_workspace(plan: Plan, folders: list[str]) -> str:
+    """Mount an empty, bounded /tmp, with the read-only mounts beneath it back on top."""
+    home = workspace(folders)
+    kept = [folder for folder in folders if folder.startswith(f"{SCRATCH}/")]
+    kept += [f"{home}/{name}" for name in plan.mounts]
+    inodes = MAX_FILES + 1 + sum(path.count("/") for path in kept)
+    options = f"size={plan.sizes.workspace_bytes},nr_inodes={inodes},mode=700"
+    _cover(SCRATCH, {path: path for path in kept}, options)
+    if home != SCRATCH:
+        os.makedirs(home, exist_ok=True)
+    return home
+
+
+def closed_ancestors(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Group the `paths` that other users cannot reach by the first folder that stops them."""
+    closed: dict[str, list[str]] = {}
+    for path in paths:
+        for ancestor in reversed(Path(path).parents):
+            if not ancestor.stat().st_mode & stat.S_IXOTH:
+                closed.setdefault(str(ancestor), []).append(path)
+                break
+    return closed
+
+
+def open_ancestors(closed: Mapping[str, list[str]]) -> None:
+    """Hide each closed folder under an open one that leads to its listed paths and no others."""
+    libc.mount("", "/", libc.MS_REC | libc.MS_PRIVATE)
+    for ancestor, paths in closed.items():
+        _cover(ancestor, {path: path for path in paths})
+
+
+def _cover(folder: str, sources: Mapping[str, str], options: str = "mode=755") -> None:
+    """Mount a tmpfs on `folder`, and in it bind each source to its target."""
+    # Opened first, since the tmpfs may hide them.
+    opened = {target: os.open(source, os.O_PATH) for target, source in sources.items()}
+    flags = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC
+    libc.mount("tmpfs", folder, flags, "tmpfs", options)
+    for target, source in sorted(opened.items()):
+        if stat.S_ISDIR(os.fstat(source).st_mode):
+            os.makedirs(target, exist_ok=True)
+            os.fchdir(source)
+            libc.mount(".", target, libc.MS_BIND | libc.MS_REC)
+        else:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            Path(target).touch()
+            libc.mount(f"/proc/self/fd/{source}", target, libc.MS_BIND)
+        os.close(source)
+    os.chdir("/")

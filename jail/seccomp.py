@@ -1,0 +1,60 @@
+"""Compiles the table of system calls to BPF. The broker does it once; executors load the bytes."""
+
+import os
+import struct
+from collections.abc import Iterable, Sequence
+
+from jail.plan import JailError
+from jail.syscalls import ALLOW, ENOSYS, KILL, Arg, Rule
+
+_INSTRUCTION = struct.Struct("HBBI")
+_RETURN, _JUMP = 0x06, 0x05
+_NO_EXCEPTION = 0x7FF00000  # SECCOMP_RET_TRACE, as a marker. It never reaches the kernel.
+_BINARY_TREE = 2
+
+_Row = tuple[int, str, Sequence[Arg]]
+
+
+def compile_filter(rules: Sequence[Rule], default: int = ENOSYS, arch: str = "NATIVE") -> bytes:
+    """Return one program: the `unless` cases first, then each call's own action.
+
+    libseccomp cannot say "allow these arguments, else that" for a call, since an unconditional
+    rule replaces a conditional one. So there are two programs, and the first, where it would
+    return its default, jumps to the second.
+    """
+    calls = [(rule, call) for rule in rules for call in rule.calls.split()]
+    exceptions = [(ALLOW, call, case) for rule, call in calls for case in rule.unless]
+    first = list(_INSTRUCTION.iter_unpack(_export(_NO_EXCEPTION, exceptions, arch)))
+    for index, (opcode, _, _, operand) in enumerate(first):
+        if (opcode, operand) == (_RETURN, _NO_EXCEPTION):
+            first[index] = (_JUMP, 0, 0, len(first) - index - 1)
+    second = _export(default, [(rule.action, call, ()) for rule, call in calls], arch)
+    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in first) + second
+
+
+def _export(default: int, rows: Iterable[_Row], arch: str) -> bytes:
+    try:
+        import pyseccomp  # Importing it loads the C library.
+    except RuntimeError:
+        raise JailError(
+            "libseccomp is missing. Run `apt install libseccomp2` or `dnf install libseccomp`"
+        ) from None
+
+    program = pyseccomp.SyscallFilter(default)
+    if (target := getattr(pyseccomp.Arch, arch)) and not program.exist_arch(target):
+        program.add_arch(target)
+        program.remove_arch(pyseccomp.Arch.NATIVE)
+    program.set_attr(pyseccomp.Attr.ACT_BADARCH, KILL)  # 32-bit and x32 calls.
+    program.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
+    for action, call, case in rows:
+        args = [pyseccomp.Arg(arg.index, pyseccomp.MASKED_EQ, arg.mask, arg.value) for arg in case]
+        try:
+            program.add_rule(action, call, *args)
+        except OSError as error:
+            raise JailError(
+                f"libseccomp refuses {call} ({error}). Install 2.5.2 or newer"
+            ) from None
+    with open(os.memfd_create("filter"), "w+b") as file:
+        program.export_bpf(file)
+        file.seek(0)
+        return file.read()

@@ -1,0 +1,41 @@
+"""Bounds each run's threads in landlock mode.
+
+RLIMIT_NPROC cannot: without user namespaces it is shared by the whole uid, so one run would starve
+the others. Instead the kernel holds each new thread until the zygote has counted its siblings.
+Every thread can have one request in flight, so the count stays under twice `MAX_THREADS`.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import struct
+
+from jail import libc
+from jail.plan import MAX_THREADS
+
+_NEW_LISTENER = 1 << 3
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101  # SECCOMP_IOCTL_NOTIF_RECV and _SEND.
+_NOTIFICATION_BYTES = 80
+_CONTINUE = 1
+
+
+def listen(zygote_filter: bytes) -> int:
+    """Load the filter, and return a descriptor that is readable while a thread waits to start."""
+    return libc.load_filter(zygote_filter, _NEW_LISTENER)
+
+
+def answer(listener: int) -> None:
+    notification = bytearray(_NOTIFICATION_BYTES)
+    with contextlib.suppress(FileNotFoundError):  # The caller was killed or interrupted.
+        fcntl.ioctl(listener, _RECEIVE, notification)
+        id, caller = struct.unpack_from("QI", notification)
+        error, flags = (0, _CONTINUE) if _has_room(caller) else (-errno.EAGAIN, 0)
+        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", id, 0, error, flags))
+
+
+def _has_room(thread: int) -> bool:
+    try:
+        return os.stat(f"/proc/{thread}/task").st_nlink - 2 < MAX_THREADS
+    except OSError:
+        return False

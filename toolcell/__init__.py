@@ -1,0 +1,45 @@
+"""Run the Python that a model wrote in a jail, with your tools within its reach.
+
+The names below load on first use, because every executor imports this package too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from toolcell._shared import __version__ as __version__
+
+__all__ = [
+    "AsyncSandbox",
+    "Call",
+    "Result",
+    "RunError",
+    "Sandbox",
+    "Tool",
+    "ToolcellError",
+    "Usage",
+]
+
+if TYPE_CHECKING:
+    from toolcell._errors import ToolcellError
+    from toolcell._result import Call, Result, RunError, Usage
+    from toolcell._sandbox import AsyncSandbox, Sandbox
+    from toolcell._tools import Tool
+else:
+    _HOMES = {
+        "AsyncSandbox": "_sandbox",
+        "Call": "_result",
+        "Result": "_result",
+        "RunError": "_result",
+        "Sandbox": "_sandbox",
+        "Tool": "_tools",
+        "ToolcellError": "_errors",
+        "Usage": "_result",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'toolcell' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"toolcell.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,134 @@
+"""`toolcell run`: one program, shown as it happens or reported as JSON."""
+
+import base64
+import contextlib
+import dataclasses
+import io
+import json
+import sys
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from toolcell._cli.exits import CommandError, Exit, reported
+from toolcell._cli.terminal import Terminal
+from toolcell._result import Result
+
+
+@click.command()
+@click.argument("program", type=click.File("rb"))
+@click.option(
+    "--tools",
+    metavar="FILE.py",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Offer this file's public functions as tools. They run here, outside the sandbox.",
+)
+@click.option("--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN.")
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="Put a file or a folder in the program's working directory. May be repeated.",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="Save the program's files and figures here.",
+)
+@click.option("--timeout-s", type=click.FloatRange(0, min_open=True), help="Limit the run's time.")
+@click.option("--memory-mb", type=click.IntRange(1), help="Limit the run's memory.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+def run(
+    program: BinaryIO,
+    tools: Path | None,
+    url: str | None,
+    files: tuple[Path, ...],
+    out: Path | None,
+    timeout_s: float | None,
+    memory_mb: int | None,
+    as_json: bool,
+) -> None:
+    """Run a program in the sandbox.
+
+    PROGRAM is a Python file, or - for standard input. Without --url, it runs on a private server.
+
+    \b
+    Exit status:
+        0  the program completed
+        1  it failed with an error of its own
+        2  the command line, or a file that it names, is wrong
+        3  the program was killed: a limit, a crash or a forbidden call
+        4  trouble with the server or the request, or with saving to --out
+      130  interrupted
+    """
+    stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(errors="backslashreplace")
+    terminal = Terminal(stdout, sys.stderr)
+    # What a tool prints is not the program's output.
+    with reported(), contextlib.redirect_stdout(sys.stderr):
+        from toolcell._cli import sources, target
+        from toolcell._sandbox import Sandbox
+
+        code = sources.read_program(program)
+        offered = sources.load_tools(tools) if tools else []
+        named = sources.name_files(files)
+        if out:
+            _make_folder(out)
+        with target.sandbox(Sandbox, url, timeout_s=timeout_s, memory_mb=memory_mb) as box:
+            result = box.run(
+                code,
+                offered,
+                files=named,
+                timeout_s=timeout_s,
+                memory_mb=memory_mb,
+                on_output=None if as_json else terminal.output,
+                on_call=None if as_json else terminal.call,
+                on_transfer=terminal.transfer,
+            )
+        if as_json:
+            print(json.dumps(_as_json(result)), file=stdout, flush=True)
+        else:
+            terminal.finish(result)
+        saved = _save(result, out, terminal)
+    statuses = {"completed": Exit.COMPLETED, "error": Exit.PROGRAM_FAILED}
+    sys.exit(statuses.get(result.status, Exit.KILLED) if saved else Exit.TROUBLE)
+
+
+def _make_folder(out: Path) -> None:
+    """Fail before the run, whose tool calls could not be taken back."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CommandError(f"cannot make {out} (--out): {error.strerror}", Exit.BAD_USAGE) from None
+
+
+def _save(result: Result, out: Path | None, terminal: Terminal) -> bool:
+    from toolcell import _folder
+
+    files = _folder.outputs(result)
+    if not out:
+        if files:
+            terminal.note(
+                f"Files and figures not saved: {len(files)}. Pass --out DIR to keep them."
+            )
+        return True
+    refused = _folder.save(out, files)
+    for name in files:
+        terminal.note(
+            f"did not save {name}: {refused[name]}" if name in refused else f"saved {out / name}"
+        )
+    return not refused
+
+
+def _as_json(result: Result) -> dict[str, object]:
+    plain = ("ok", "status", "run_id", "stdout", "stderr", "truncated", "value", "repr")
+    return {name: getattr(result, name) for name in plain} | {
+        "error": result.error and dataclasses.asdict(result.error),
+        "usage": dataclasses.asdict(result.usage),
+        "calls": [vars(call) for call in result.calls],
+        "files": {name: len(data) for name, data in result.files.items()},
+        "images": [base64.b64encode(image).decode() for image in result.images],
+    }

@@ -1,0 +1,83 @@
+"""Reads what a command line names: the program, its tools and its files.
+
+A fault in any of them is one line that names the file and the cause.
+"""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from toolcell._cli.exits import CommandError, Exit
+from toolcell._errors import ToolcellError
+from toolcell._tools import Tool, collect
+
+_MAX_PROGRAM_BYTES = 64 * 2**20
+_TOOLS_MODULE = "__toolcell_tools__"
+
+
+def read_program(stream: BinaryIO) -> str:
+    data = stream.read(_MAX_PROGRAM_BYTES + 1)
+    if len(data) > _MAX_PROGRAM_BYTES:
+        raise _bad(f"{stream.name} is too large to be a program: pass data with --file")
+    try:
+        return importlib.util.decode_source(data)
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise _bad(f"{stream.name} is not Python source in UTF-8: {error}") from None
+
+
+def load_tools(path: Path) -> list[Tool]:
+    """Run a Python file here, and return its `__all__` or else its own public functions."""
+    loader = importlib.machinery.SourceFileLoader(_TOOLS_MODULE, str(path))
+    spec = importlib.machinery.ModuleSpec(_TOOLS_MODULE, loader, origin=str(path))
+    module = sys.modules[_TOOLS_MODULE] = importlib.util.module_from_spec(spec)
+    module.__file__ = str(path)
+    sys.path.append(str(path.resolve().parent))  # Last, so that no neighbour shadows a library.
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        names = getattr(module, "__all__", None) or [
+            name for name, member in vars(module).items() if _is_offered(name, member)
+        ]
+        members = {name: getattr(module, name) for name in names}
+        tools = [it if isinstance(it, Tool) else Tool(name, it) for name, it in members.items()]
+        collect(tools)
+    except ToolcellError as error:
+        raise _bad(f"{path}: {error}") from None
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise _bad(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
+    if not tools:
+        raise _bad(f"{path} defines no tools: it needs a public function or a Tool")
+    return tools
+
+
+def _is_offered(name: str, member: object) -> bool:
+    own = callable(member) and getattr(member, "__module__", None) == _TOOLS_MODULE
+    return not name.startswith("_") and (
+        isinstance(member, Tool) or (own and not inspect.isclass(member))
+    )
+
+
+def name_files(paths: Iterable[Path]) -> dict[str, Path]:
+    """Give each file its own name in the workspace, and each folder its tree."""
+    files: dict[str, Path] = {}
+    for path in paths:
+        if path.is_dir():
+            inside = (file for file in sorted(path.rglob("*")) if file.is_file())
+            top = Path(path.resolve().name)
+            found = {(top / file.relative_to(path)).as_posix(): file for file in inside}
+        else:
+            found = {path.name: path}
+        if twice := found.keys() & files.keys():
+            raise _bad(f"two of the files given with --file are named {min(twice)}")
+        files |= found
+    return files
+
+
+def _bad(message: str) -> CommandError:
+    return CommandError(message, Exit.BAD_USAGE)

@@ -1,0 +1,69 @@
+"""Writes what a program made into a folder on this machine, and nowhere else.
+
+No name leads out of the folder, by `..`, by a link that is already in it, or by what Windows makes
+of it. A file appears whole or not at all.
+"""
+
+import itertools
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+from toolcell._result import Result
+from toolcell._shared import archive
+
+_MAX_DEPTH = 64
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\\]")
+# Drives and streams, devices, and the endings that Windows drops.
+_UNSAFE_ON_WINDOWS = re.compile(
+    r'[<>:"|?*]|[. ](/|$)|(^|/)(CON|CONIN\$|CONOUT\$|PRN|AUX|NUL|(COM|LPT)[\d¹²³]) *(\.|/|$)',
+    re.IGNORECASE,
+)
+
+
+def outputs(result: Result) -> dict[str, bytes]:
+    """Return a run's files, and as `figure-N.png` each figure that is not among them."""
+    names = (name for n in itertools.count(1) if (name := f"figure-{n}.png") not in result.files)
+    saved = {data for name, data in result.files.items() if name.lower().endswith(".png")}
+    return result.files | {next(names): image for image in result.images if image not in saved}
+
+
+def save(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+    """Write every file that can be written. Return the others' names, each with the cause."""
+    root = Path(os.path.realpath(folder))
+    refused = {}
+    for name, data in files.items():
+        try:
+            check_name(name, windows=os.name == "nt")
+            _write(root, name, data)
+        except ValueError as error:
+            refused[name] = str(error)
+        except OSError as error:
+            refused[name] = error.strerror or str(error)
+    return refused
+
+
+def check_name(name: str, windows: bool) -> None:
+    archive.check_name(name)
+    if _UNSAFE.search(name):
+        raise ValueError("its name has a control character or a backslash")
+    if windows and _UNSAFE_ON_WINDOWS.search(name):
+        raise ValueError("its name has a special meaning on Windows")
+    if name.count("/") > _MAX_DEPTH:
+        raise ValueError(f"it is more than {_MAX_DEPTH} folders deep")
+
+
+def _write(root: Path, name: str, data: bytes) -> None:
+    target = root / name
+    if Path(os.path.realpath(target)) != target:
+        raise ValueError("its path goes through a link")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".toolcell-{secrets.token_hex(8)}")
+    try:
+        with partial.open("xb") as stream:
+            stream.write(data)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,162 @@
+"""Type hints as JSON Schemas, and JSON as the values that hints describe.
+
+msgspec does both for the standard library's types. pydantic is imported only for a hint that is
+already made of it.
+"""
+
+import pathlib
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+Schema = dict[str, Any]
+Mode = Literal["validation", "serialization"]  # Of what goes into a tool, or comes out.
+
+_PYDANTIC = ("pydantic", "pydantic_core", "annotated_types")
+
+
+@dataclass(frozen=True)
+class Hint:
+    schema: Schema  # With `$defs` at its root, if it needs any.
+    convert: Callable[[Any], Any]  # Raises ValueError, saying what does not match.
+
+
+def read(hint: Any, mode: Mode) -> Hint:
+    """Raise TypeError for a hint that JSON cannot stand for."""
+    if _uses_pydantic(hint):
+        return _by_pydantic(hint, mode)
+    try:
+        return _by_msgspec(hint, mode)
+    except TypeError:
+        # msgspec takes only unions whose members differ in JSON, so `date | str` needs help.
+        origin, args = typing.get_origin(hint), typing.get_args(hint)
+        if origin in (typing.Union, types.UnionType):
+            return _either([read(member, mode) for member in args])
+        if origin is typing.Annotated:
+            return read(args[0], mode)
+        if origin in (list, Sequence):
+            return _each(read(args[0], mode))
+        if origin in (dict, Mapping) and args[0] is str:
+            return _values(read(args[1], mode))
+        raise
+
+
+def embed(schema: Schema, definitions: Schema) -> Schema:
+    """Return `schema` as a part of a larger one, moving what it defines into `definitions`."""
+    schema = dict(schema)
+    own = schema.pop("$defs", {})
+    if any(definitions.get(name, body) != body for name, body in own.items()):
+        # Two classes share a name.
+        names = {name: f"{name}{len(definitions)}" for name in own}
+        schema = _renamed(schema, names)
+        own = {names[name]: _renamed(body, names) for name, body in own.items()}
+    definitions |= own
+    return schema
+
+
+def with_definitions(schema: Schema, definitions: Schema) -> Schema:
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _renamed(node: Any, names: Mapping[str, str]) -> Any:
+    if isinstance(node, list):
+        return [_renamed(item, names) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _renamed(value, names) for key, value in node.items()}
+    if isinstance(ref := node.get("$ref"), str) and (name := ref.rpartition("/")[2]) in names:
+        node["$ref"] = f"#/$defs/{names[name]}"
+    return node
+
+
+def _uses_pydantic(hint: Any) -> bool:
+    classes = hint.__mro__ if isinstance(hint, type) else [type(hint)]
+    return (
+        any(cls.__module__.partition(".")[0] in _PYDANTIC for cls in classes)
+        or hasattr(hint, "__pydantic_validator__")
+        or any(map(_uses_pydantic, typing.get_args(hint)))
+    )
+
+
+def _by_pydantic(hint: Any, mode: Mode) -> Hint:
+    import pydantic
+
+    try:
+        adapter = pydantic.TypeAdapter(hint)
+        schema = adapter.json_schema(mode=mode)
+    except pydantic.PydanticUserError as error:
+        raise TypeError(error.message.splitlines()[0]) from None
+
+    def convert(value: Any) -> Any:
+        try:
+            return adapter.validate_json(msgspec.json.encode(value))
+        except pydantic.ValidationError as error:
+            faults = [
+                fault["msg"] + (f" at `{'.'.join(map(str, fault['loc']))}`" if fault["loc"] else "")
+                for fault in error.errors()[:5]
+            ]
+            raise ValueError("; ".join(faults)) from None
+
+    return Hint(schema, convert)
+
+
+def _by_msgspec(hint: Any, mode: Mode) -> Hint:
+    definitions: Schema = {}
+    inner: dict[type, Hint] = {}
+
+    def describe(cls: type) -> Schema:
+        if _uses_pydantic(cls):  # A model inside a dataclass.
+            inner[cls] = _by_pydantic(cls, mode)
+            return embed(inner[cls].schema, definitions)
+        # An instance of any other class cannot be passed, and may be returned as anything.
+        return {"type": "string"} if _is_path(cls) else {"title": cls.__name__}
+
+    def build(cls: type, value: Any) -> Any:
+        if cls in inner:
+            return inner[cls].convert(value)
+        return cls(value) if _is_path(cls) and isinstance(value, str) else value
+
+    schema = msgspec.json.schema(hint, schema_hook=describe)
+    schema = with_definitions(embed(schema, definitions), definitions)
+    return Hint(schema, lambda value: msgspec.convert(value, hint, str_keys=True, dec_hook=build))
+
+
+def _is_path(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, pathlib.PurePath)
+
+
+def _either(members: list[Hint]) -> Hint:
+    def convert(value: Any) -> Any:
+        faults = []
+        for member in members:
+            try:
+                return member.convert(value)
+            except ValueError as error:
+                faults.append(str(error))
+        raise ValueError("; or ".join(dict.fromkeys(faults)))
+
+    definitions: Schema = {}
+    schemas = [embed(member.schema, definitions) for member in members]
+    return Hint(with_definitions({"anyOf": schemas}, definitions), convert)
+
+
+def _each(item: Hint) -> Hint:
+    definitions: Schema = {}
+    schema = {"type": "array", "items": embed(item.schema, definitions)}
+    return Hint(
+        with_definitions(schema, definitions),
+        lambda value: [item.convert(each) for each in msgspec.convert(value, list)],
+    )
+
+
+def _values(item: Hint) -> Hint:
+    definitions: Schema = {}
+    schema = {"type": "object", "additionalProperties": embed(item.schema, definitions)}
+    return Hint(
+        with_definitions(schema, definitions),
+        lambda value: {k: item.convert(v) for k, v in msgspec.convert(value, dict).items()},
+    )

@@ -1,0 +1,144 @@
+"""A function's parameters: their JSON Schema, and the check that stands between it and a program.
+
+A program can set only the parameters that the schema shows, to values that match their hints.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import typing
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import msgspec
+
+from toolcell import _hints
+from toolcell._hints import Hint, Schema
+from toolcell._shared import values
+
+_ANYTHING = Hint({}, lambda value: value)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    hint: Hint
+    default: Any
+    positional_only: bool
+
+
+class Signature:
+    """It holds no reference to its function, so that it can be cached for as long as that lives."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        target = underlying(function)
+        self.description = inspect.getdoc(target) if target.__doc__ else None
+        self._slots: dict[str, _Slot] = {}
+        self._rest: Hint | None = None  # Of `**kwargs`.
+        # What a partial fixes, such as the user's id, is not the program's to override.
+        self._fixed = frozenset(
+            function.keywords if isinstance(function, functools.partial) else ()
+        )
+        signature = inspect.signature(function)
+        definitions: Schema = {}
+        properties = {}
+        for name, parameter in signature.parameters.items():
+            if name in self._fixed or parameter.kind is Parameter.VAR_POSITIONAL:
+                continue
+            try:
+                annotation = _resolved(parameter.annotation, target)
+                hint = _ANYTHING if annotation is Any else _hints.read(annotation, "validation")
+            except (TypeError, NameError) as error:
+                raise TypeError(f"the hint of its parameter {name} is unusable: {error}") from None
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                self._rest = hint
+                continue
+            only = parameter.kind is Parameter.POSITIONAL_ONLY
+            self._slots[name] = _Slot(hint, parameter.default, only)
+            properties[name] = _hints.embed(hint.schema, definitions) | _notes(
+                parameter, annotation
+            )
+        self._required = [n for n, slot in self._slots.items() if slot.default is Parameter.empty]
+        schema: Schema = {"type": "object", "properties": properties, "required": self._required}
+        rest = self._rest and (_hints.embed(self._rest.schema, definitions) or True)
+        schema["additionalProperties"] = rest or False
+        self.input_schema = _hints.with_definitions(schema, definitions)
+        self.output_schema: Schema | None = None
+        with contextlib.suppress(TypeError, NameError):  # It only informs the model.
+            returned = _resolved(signature.return_annotation, target)
+            self.output_schema = _hints.read(returned, "serialization").schema or None
+
+    def bind(
+        self, args: dict[str, Any], shown: Collection[str] | None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Return a call's positional and keyword arguments, or raise ValueError naming the fault.
+
+        `shown` narrows the named parameters to those of a schema that was given by hand.
+        """
+        keywords = {}
+        for name, value in args.items():
+            slot = self._slots.get(name)
+            hint = slot.hint if slot else self._rest
+            if (
+                not hint
+                or name in self._fixed
+                or (slot and shown is not None and name not in shown)
+            ):
+                known = ", ".join(self._slots if shown is None else shown) or "none"
+                raise ValueError(f"has no argument {name[:100]!r}. Its arguments: {known}")
+            try:
+                keywords[name] = hint.convert(value)
+            except ValueError as error:
+                raise ValueError(f"got a bad argument {name[:100]!r}: {error}") from None
+        if missing := [name for name in self._required if name not in args]:
+            raise ValueError(f"is missing {', '.join(map(repr, missing))}")
+        slots = self._slots.items()
+        return [keywords.pop(n, s.default) for n, s in slots if s.positional_only], keywords
+
+
+_functions: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()
+_methods: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """Reading hints takes longer than a whole run, so it is done once for each function."""
+    cache, key = (
+        (_methods, function.__func__) if inspect.ismethod(function) else (_functions, function)
+    )
+    if not isinstance(key, functools.partial) and not inspect.isfunction(key):
+        return Signature(function)  # It may be unhashable, or equal to a different tool.
+    if key not in cache:
+        cache[key] = Signature(function)
+    return cache[key]
+
+
+def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function that has the name, the docstring and the globals."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+    """Evaluate one hint, so that another which names a missing class cannot spoil it."""
+    if annotation is Parameter.empty:
+        return Any
+    function = inspect.unwrap(function)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    namespace = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+    holder = type("Holder", (), {"__annotations__": {"hint": annotation}})
+    return typing.get_type_hints(holder, namespace, {}, include_extras=True)["hint"]
+
+
+def _notes(parameter: Parameter, annotation: Any) -> Schema:
+    notes: Schema = {}
+    for note in getattr(annotation, "__metadata__", ()):
+        if isinstance(note, str):
+            notes["description"] = note
+    if parameter.default is not Parameter.empty:
+        with contextlib.suppress(TypeError, ValueError):  # A sentinel has no JSON form.
+            notes["default"] = msgspec.json.decode(values.encode(parameter.default))
+    return notes

@@ -16,7 +16,7 @@ import prometheus_client
 import uvloop
 from websockets.http11 import Request, Response
 
-from broker import auth, doctor, info, isolation, listener, logs, metrics
+from broker import auth, doctor, info, isolation, listener, logs, metrics, microvm
 from broker.logs import log
 from broker.peer import Peer
 from broker.pool import Pool
@@ -32,6 +32,7 @@ class Service:
 
     def __init__(self, settings: Settings, gate: auth.Gate, pool: Pool, described: object) -> None:
         self.accepting = True
+        self.stopping = False
         self._settings, self._gate, self._pool, self._info = settings, gate, pool, described
         self._sessions: set[Session] = set()
         self._admitted: set[Peer] = set()
@@ -78,6 +79,8 @@ class Service:
 
 async def serve(settings: Settings) -> None:
     given = auth.given_token(settings)
+    in_microvm = settings.microvm_hooks_port is not None
+    # In a MicroVM this token is never shown, and the run hook replaces it.
     token = None if settings.no_auth else given or auth.new_token()
     gate = auth.Gate(auth.digest(token) if token else None)
     tls = listener.tls_context(settings)
@@ -86,12 +89,15 @@ async def serve(settings: Settings) -> None:
         pool = await isolation.start_pool(settings)
         stack.push_async_callback(pool.stop)
         service = Service(settings, gate, pool, info.describe(settings, pool.plan, await installed))
+        if in_microvm:
+            service.accepting = False
+            await stack.enter_async_context(microvm.Hooks(service, pool, gate).serve(settings))
         server = await listener.listen(settings, tls, service.screen, service.serve)
         stack.callback(server.close)
         stops = _stop_requests(settings)
         url = listener.url(server, tls)
         log.info("listening", url=url, max_runs=settings.max_runs)
-        if token and not given:
+        if token and not given and not in_microvm:
             print(f"TOOLCELL_TOKEN={token}", flush=True)
         if settings.owner_fd is not None:
             with contextlib.suppress(BrokenPipeError):
@@ -99,6 +105,7 @@ async def serve(settings: Settings) -> None:
 
         patience_s = await stops.get()
         log.info("draining", patience_s=patience_s)
+        service.stopping = True
         async with asyncio.TaskGroup() as group:
             hurry = group.create_task(_hurry(service, stops))
             await service.drain(patience_s)

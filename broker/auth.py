@@ -50,6 +50,10 @@ def given_token(settings: Settings) -> str | None:
             raise StartupError(f"{source} is not a readable UTF-8 file ({error}).") from None
     if token is None:
         return None
+    if settings.microvm_hooks_port is not None:
+        raise StartupError(
+            f"{source} would be in every MicroVM's snapshot. Unset it: the run hook sets the token."
+        )
     if settings.no_auth:
         raise StartupError(f"--no-auth would ignore {source}. Keep one.")
     if not (token := token.strip()):

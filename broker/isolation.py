@@ -139,10 +139,7 @@ async def run_program(pool: Pool, code: str) -> Outcome | RpcError:
     claim = pool.claim()
     try:
         executor = await asyncio.shield(claim)
-    finally:
-        pool.withdraw(claim)
-    assert executor
-    try:
+        assert executor
         _check_from_outside(executor)
         executor.send(jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", Job(code, policy="full")))
         body = await framing.read_async(executor.reader, executor.decoder)
@@ -150,7 +147,9 @@ async def run_program(pool: Pool, code: str) -> Outcome | RpcError:
             return jsonrpc.convert(message.result, Outcome)
         return await watchdogs.death(executor)
     finally:
-        pool.retire(executor)
+        pool.withdraw(claim)
+        if claimed := claim.result():
+            pool.retire(claimed)
 
 
 def _check_from_outside(executor: Executor) -> None:

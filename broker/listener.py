@@ -1,10 +1,11 @@
 """The listening socket: TLS, and a bound on the connections that have yet to authenticate."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from websockets.asyncio.server import Server, serve
@@ -69,7 +70,7 @@ async def listen(
         return refusal
 
     silent = logging.Logger("websockets", logging.CRITICAL)  # Its messages quote headers.
-    try:
+    with binding(settings.host, settings.port, "--port"):
         return await serve(
             handler,
             settings.host,
@@ -88,15 +89,17 @@ async def listen(
             backlog=1024,
             logger=silent,
         )
+
+
+@contextlib.contextmanager
+def binding(host: str, port: int | None, flag: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        fix = (
-            "Choose another --port"
-            if error.errno == errno.EADDRINUSE
-            else "Check --host and --port"
-        )
-        cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"{host}:{port} is in use. Choose another {flag}.") from None
         raise StartupError(
-            f"cannot listen on {settings.host}:{settings.port}: {cause}. {fix}."
+            f"cannot listen on {host}:{port} ({error}). Check --host and {flag}."
         ) from None
 
 

@@ -48,7 +48,8 @@ class Order(Struct, frozen=True):
 def check(raw: Raw, settings: Settings) -> Order:
     params = msgspec.structs.asdict(jsonrpc.convert(raw, _Params))
     limits = _limits(params.pop("limits") or _Wishes(), settings)
-    job = Job(**params | {"policy": params["policy"] or settings.policy})
+    params["policy"] = params["policy"] or settings.policy
+    job = Job(**params)
     if _POLICIES.index(job.policy) > _POLICIES.index(settings.policy):
         raise _refusal(
             f"policy `{job.policy}` is looser than the server's --policy {settings.policy}"

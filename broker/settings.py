@@ -50,6 +50,7 @@ class Settings(Struct, frozen=True):
     drain_s: float
     preload: tuple[str, ...]
     mount: dict[str, str]
+    microvm_hooks_port: int | None
     log_level: str
     owner_fd: int | None
     doctor: bool
@@ -98,11 +99,12 @@ def _flag(name: str, kind: Any, default: object, help: str, **more: Any) -> clic
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TIME, _TIME_OR_ZERO = _Seconds(0, min_open=True), _Seconds(0)
 _at_least: Callable[[int], click.IntRange] = click.IntRange
+_PORT = click.IntRange(0, 65535)
 _LEVELS = click.Choice(["info", "warning", "error"])
 
 OPTIONS = (
     _flag("host", str, "127.0.0.1", "The address to listen on."),
-    _flag("port", click.IntRange(0, 65535), 8080, "0 takes a free port."),
+    _flag("port", _PORT, 8080, "0 takes a free port."),
     _flag("tls-cert", _FILE, None, "A PEM certificate chain, to serve wss://."),
     _flag("tls-key", _FILE, None, "Its private key, if that is a file of its own."),
     _flag("token-file", _FILE, None, "A file with the token, in place of TOOLCELL_TOKEN."),
@@ -125,6 +127,7 @@ OPTIONS = (
     _flag("drain-s", _TIME_OR_ZERO, 25, "How long runs may go on after SIGTERM."),
     _flag("preload", str, "", "Modules to import ahead of every run, comma-separated."),
     _flag("mount", _Mount(), (), "A host folder for programs to read. Repeatable.", multiple=True),
+    _flag("microvm-hooks-port", _PORT, None, "Serve the hooks of a Lambda MicroVM here."),
     _flag("log-level", _LEVELS, "info", "`warning` leaves out the events of runs and calls."),
     # For `Sandbox.local()`: a socket that is sent the URL, and whose closing stops the server.
     _flag("owner-fd", int, None, "", hidden=True, envvar=None),
@@ -147,6 +150,10 @@ def parse(arguments: Sequence[str]) -> Settings:
         raise StartupError(f"{error.format_message()} See --help.") from None
     if values["tls_key"] and not values["tls_cert"]:
         raise StartupError("--tls-key needs --tls-cert.")
+    if values["microvm_hooks_port"] is not None:
+        if values["isolation"] == "landlock":
+            raise StartupError("--microvm-hooks-port needs --isolation namespaces.")
+        values["isolation"] = "namespaces"
     if len(mounts := dict(values["mount"])) < len(values["mount"]):
         raise StartupError("two --mount flags have the same NAME. Rename one.")
     values["mount"] = mounts

@@ -89,10 +89,10 @@ class Spawner:
 
     def _launch(self, control: socket.socket) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-s", _EXECUTOR],
+            [sys.executable, "-s", str(_EXECUTOR)],
             env=_environment(),
             cwd="/",
-            stdin=control,
+            stdin=control.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # No terminal, and no Ctrl-C before the broker has seen it.
         )

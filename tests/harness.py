@@ -17,7 +17,9 @@ import psutil
 from websockets.sync.client import connect
 
 ROOT = Path(__file__).parent.parent
-MODES = ("namespaces", "landlock")
+# A container allows only some modes, and has its own copy of the server.
+MODES = tuple(os.environ.get("TEST_MODES", "namespaces,landlock").split(","))
+SERVER = Path(os.environ.get("TEST_SERVER", ROOT / "server.py"))
 TOKEN = "test-token-5f1c"
 PATIENCE_S = 60
 
@@ -110,7 +112,7 @@ class Server:
         self._stack = contextlib.ExitStack()
         self._log = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "log"
         self._owner, theirs = socket.socketpair()
-        command = [*launcher, sys.executable, ROOT / "server.py", "--port", 0, *flags]
+        command = [*launcher, sys.executable, SERVER, "--port", 0, *flags]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOOLCELL_")}
         with theirs, self._log.open("ab") as log:
             self.process = subprocess.Popen(

@@ -1,0 +1,138 @@
+"""A program's `sys.stdout` and `sys.stderr`, which lose nothing when the process is killed.
+
+stdout collects in memory that the broker shares, and whose length is current after every write.
+stderr is not buffered at all.
+"""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
+
+_CAPACITY = STDOUT_BUFFER_BYTES - STDOUT_HEADER_BYTES
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+class _SharedBuffer(io.BufferedIOBase):
+    """Appending takes no lock: CPython switches threads only at a call or a loop.
+
+    So there must be neither between reading the length and storing it.
+    """
+
+    name = "<stdout>"
+    mode = "wb"
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._length = memoryview(memory)[:STDOUT_HEADER_BYTES].cast("I")
+        self._memory = memory
+        self._lock = threading.RLock()  # Keeps flushes in order. A signal handler may print.
+
+    def fileno(self) -> int:
+        return 1
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        if self.closed:
+            raise ValueError("write to closed file")
+        data = data if type(data) is bytes else memoryview(data).tobytes()
+        size = len(data)
+        start = STDOUT_HEADER_BYTES + self._length[0]
+        if start + size > STDOUT_BUFFER_BYTES:
+            self._spill(data)
+        else:
+            self._memory[start : start + size] = data
+            self._length[0] += size
+        return size
+
+    def text_writer(self) -> Callable[[str], int]:
+        """Return `write` for UTF-8 text in a single frame, since `print` calls it for each word."""
+        length, spill = self._length, self._spill
+        body = memoryview(self._memory)[STDOUT_HEADER_BYTES:]
+        encode = str.encode
+
+        def write(text: str, /) -> int:
+            if text == "\n":
+                start = length[0]
+                if start < _CAPACITY:
+                    body[start] = 10
+                    length[0] = start + 1
+                    return 1
+            data = encode(text)
+            size = len(data)
+            start = length[0]
+            end = start + size
+            if end > _CAPACITY:
+                spill(data)
+            else:
+                body[start:end] = data
+                length[0] = end
+            return len(text)
+
+        return write
+
+    def flush(self) -> None:
+        self._spill(b"")
+
+    def _spill(self, more: bytes) -> None:
+        with self._lock:
+            held = self._memory[STDOUT_HEADER_BYTES : STDOUT_HEADER_BYTES + self._length[0]]
+            self._length[0] = 0  # First, so that a kill cannot double the text.
+            _write_all(1, held)
+            _write_all(1, more)
+
+
+class _Stdout(io.TextIOWrapper):
+    """Its `write` is shadowed by the buffer's quick one until anything about it changes."""
+
+    mode = "w"
+
+    def reconfigure(self, **options: Any) -> None:  # type: ignore[override]
+        vars(self).pop("write", None)
+        super().reconfigure(**options | {"write_through": True})
+
+    def close(self) -> None:
+        vars(self).pop("write", None)
+        super().close()
+
+
+def install(memory: mmap.mmap) -> io.TextIOWrapper:
+    """Replace both streams, and return stdout."""
+    buffer = _SharedBuffer(memory)
+    stdout = _Stdout(buffer, "utf-8", write_through=True)  # type: ignore[type-var]
+    vars(stdout)["write"] = buffer.text_writer()
+    raw = io.FileIO(2, "w", closefd=False)
+    raw.name = "<stderr>"
+    stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+    vars(sys).update(stdout=stdout, __stdout__=stdout, stderr=stderr, __stderr__=stderr)
+    return stdout
+
+
+def flush_others() -> None:
+    """Flush what would be flushed at exit: streams that the program put in place, and C's."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name, None)
+        if stream is not getattr(sys, f"__{name}__", None):
+            with contextlib.suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+    _flush_c_streams(None)
+
+
+def note(text: str) -> None:
+    """Tell the reader of stderr something, whatever the program has done to `sys.stderr`."""
+    with contextlib.suppress(OSError):
+        _write_all(2, f"{text}\n".encode(errors="backslashreplace"))

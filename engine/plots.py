@@ -1,0 +1,132 @@
+"""Each matplotlib figure that is shown, saved or left open, once, as a PNG.
+
+A figure that is captured again replaces its earlier picture, unless all that was drawn in it has
+been cleared since: then it is being reused for another plot.
+"""
+
+import dataclasses
+import functools
+import io
+import os
+import sys
+import weakref
+from typing import Any
+
+from engine import output
+from toolcell._shared import archive
+
+
+@dataclasses.dataclass
+class _Picture:
+    png: bytes
+    artists: "weakref.WeakSet[Any]"
+    was_bare: bool
+
+
+class Gallery:
+    """Captures nothing until it is given room, which only a client that takes images gets."""
+
+    def __init__(self) -> None:
+        self.room_bytes = 0
+        self._pictures: list[_Picture] = []
+        self._latest: weakref.WeakKeyDictionary[Any, _Picture] = weakref.WeakKeyDictionary()
+        self._last_shown: Any = None
+        self._save: Any = None
+
+    def watch_figures(self, module: Any) -> None:
+        """Patch `matplotlib.figure`. A backend would be lost to `matplotlib.use("Agg")`."""
+        self._save = module.Figure.savefig
+
+        @functools.wraps(self._save)
+        def savefig(figure: Any, fname: Any, **options: Any) -> None:
+            self._save(figure, fname, **options)
+            kind = options.get("format")
+            if not self.room_bytes or kind in ("raw", "rgba"):  # An animation's frames.
+                return
+            named = isinstance(fname, str | os.PathLike) and str(fname).lower().endswith(".png")
+            figure.stale = True
+            self._capture(figure, fname if named and kind in (None, "png") else None)
+
+        def show(figure: Any, warn: bool = True) -> None:
+            self._capture(figure)
+
+        module.Figure.savefig, module.Figure.show = savefig, show
+
+    def watch_pyplot(self, pyplot: Any) -> None:
+        save = pyplot.savefig
+
+        @functools.wraps(pyplot.show)
+        def show(*_: object, **__: object) -> None:
+            if pyplot.get_fignums():
+                self._last_shown = pyplot.gcf()
+            for figure in _open_figures():
+                self._capture(figure)
+            pyplot.close("all")  # As closing the windows would, so that the next plot starts anew.
+
+        @functools.wraps(save)
+        def savefig(*arguments: Any, **options: Any) -> None:
+            if pyplot.get_fignums() or self._last_shown is None:
+                save(*arguments, **options)
+            else:
+                self._last_shown.savefig(*arguments, **options)
+
+        pyplot.show, pyplot.savefig = show, savefig
+
+    def _capture(self, figure: Any, saved_as: Any = None) -> None:
+        if not self.room_bytes or len(figure.get_children()) < 2:  # The first is its background.
+            return
+        artists = weakref.WeakSet(_drawn(figure))
+        earlier = self._latest.get(figure)
+        if earlier and not (figure.stale and (artists or earlier.was_bare)):
+            return
+        if saved_as is None:
+            buffer = io.BytesIO()
+            self._save(figure, buffer, format="png", bbox_inches="tight")
+            png = buffer.getvalue()
+        else:
+            with open(saved_as, "rb") as file:
+                png = file.read()
+        figure.stale = False
+        if earlier and (earlier.was_bare or not artists.isdisjoint(earlier.artists)):
+            earlier.png, earlier.artists, earlier.was_bare = png, artists, not artists
+        else:
+            self._latest[figure] = _Picture(png, artists, was_bare=not artists)
+            self._pictures.append(self._latest[figure])
+
+    def collect(self, value: object) -> bytes | None:
+        """Close every figure and return the archive, with the program's value if it is a figure."""
+        if self._save is None:
+            return None
+        figures = _open_figures()
+        if isinstance(value, sys.modules["matplotlib.figure"].Figure):
+            figures.append(value)
+        for figure in figures:
+            try:
+                self._capture(figure)
+            except Exception as error:
+                output.note(f"A figure could not be drawn: {type(error).__name__}: {error}")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close("all")  # Or one that is kept in the state would reopen in every later run.
+        files: dict[str, bytes] = {}
+        room = self.room_bytes
+        for number, picture in enumerate(self._pictures, 1):
+            room -= len(picture.png) + len('["figure-10000.png",9999999999],\n[]')
+            if room < 0 or number > archive.MAX_FILES:
+                output.note(f"Figures from number {number} on are left out (--max-value-mb).")
+                break
+            files[f"figure-{number}.png"] = picture.png
+        return archive.pack(files) if files else None
+
+
+def _open_figures() -> list[Any]:
+    helpers = sys.modules.get("matplotlib._pylab_helpers")
+    managers = helpers.Gcf.get_all_fig_managers() if helpers else []
+    return [manager.canvas.figure for manager in sorted(managers, key=lambda each: each.num)]
+
+
+def _drawn(figure: Any) -> list[Any]:
+    kinds = ("lines", "collections", "patches", "images", "texts", "tables", "artists")
+    return [artist for axes in figure.axes for kind in kinds for artist in getattr(axes, kind)]
+
+
+GALLERY = Gallery()  # matplotlib is patched once in a process, perhaps in the zygote.

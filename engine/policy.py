@@ -1,0 +1,178 @@
+"""The language policy: a guard rail that gives a model a quick, useful message.
+
+It is never the boundary, which is the kernel's. It applies to the program's own builtins and
+imports, and never to a library's.
+"""
+
+import _posixsubprocess
+import builtins
+import contextlib
+import errno
+import os
+import posix
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+from jsonrpc import Policy
+
+NO_NETWORK = "programs have no network"
+NO_PROCESSES = "programs cannot start processes; do the work in Python, with threads if need be"
+_NO_NATIVE = "programs may not call native code directly"
+_NO_TERMINAL = "programs have no terminal or screen"
+
+_REFUSED_MODULES = {
+    name: why
+    for why, names in {
+        NO_NETWORK: "socket _socket ssl socketserver requests httpx aiohttp urllib3 websockets "
+        "urllib.request http.client http.server xmlrpc ftplib smtplib imaplib poplib telnetlib",
+        NO_PROCESSES: "subprocess _posixsubprocess multiprocessing pty pip ensurepip venv "
+        "concurrent.futures.process concurrent.futures.ProcessPoolExecutor",
+        _NO_NATIVE: "ctypes _ctypes cffi",
+        _NO_TERMINAL: "tkinter turtle curses webbrowser pdb",
+    }.items()
+    for name in names.split()
+}
+
+_STRICT_MODULES = (
+    "__future__ abc array asyncio base64 binascii bisect calendar cmath collections "
+    "concurrent.futures contextlib copy csv dataclasses datetime decimal difflib enum fractions "
+    "functools graphlib hashlib heapq hmac html itertools json math numbers operator pprint random "
+    "re statistics string struct textwrap time typing unicodedata urllib.parse uuid warnings zoneinfo"
+)
+_STRICT_PREFIXES = tuple(f"{name}." for name in _STRICT_MODULES.split())
+
+# Exception classes are allowed too.
+_STRICT_BUILTINS = (
+    "__build_class__ __debug__ __name__ Ellipsis False None NotImplemented True abs aiter all anext "
+    "any ascii bin bool bytearray bytes callable chr classmethod complex delattr dict dir divmod "
+    "enumerate filter float format frozenset getattr hasattr hash hex id int isinstance issubclass "
+    "iter len list map max memoryview min next object oct ord pow print property range repr "
+    "reversed round set setattr slice sorted staticmethod str sum super tuple type zip"
+)
+_STANDARD_BUILTINS = f"{_STRICT_BUILTINS} compile eval exec globals help locals open vars"
+
+_PROCESS_STARTERS = [
+    (vars(module), name, getattr(module, name))
+    for module, names in {
+        os: "fork forkpty system execv execve posix_spawn posix_spawnp",
+        posix: "fork forkpty system execv execve posix_spawn posix_spawnp",
+        _posixsubprocess: "fork_exec",
+        subprocess: "_fork_exec",
+    }.items()
+    for name in names.split()
+]
+
+
+def _allowed_builtins(allowed: str) -> dict[str, Any]:
+    names = allowed.split()
+    return {
+        name: value
+        for name, value in vars(builtins).items()
+        if name in names or (isinstance(value, type) and issubclass(value, BaseException))
+    }
+
+
+_BUILTINS = {
+    "strict": _allowed_builtins(_STRICT_BUILTINS),
+    "standard": _allowed_builtins(_STANDARD_BUILTINS),
+    "full": vars(builtins),
+}
+
+
+def way_forward(tools: Sequence[str]) -> str:
+    if not tools:
+        return "Outside data can only come from a tool, and none is listed for this run."
+    return f"Use a tool: {', '.join(tools[:50])}{', ...' if len(tools) > 50 else ''}."
+
+
+def missing_builtin(name: str, policy: Policy) -> str | None:
+    """Say why the program has no such builtin, if Python has."""
+    if name == "input":
+        return "Nobody can type into a program: put the value in the code, or ask through a tool."
+    if name == "breakpoint":
+        return "There is no debugger: print what you want to see."
+    if name in vars(builtins):
+        return f"The {policy} policy leaves out the builtin {name}: write the program without it."
+    return None
+
+
+def _refusal(name: str, policy: Policy, tools: Sequence[str]) -> str | None:
+    prefix = name
+    while prefix:
+        if why := _REFUSED_MODULES.get(prefix):
+            advice = f" {way_forward(tools)}" if why is NO_NETWORK else ""
+            return f"{prefix} is not available: {why}.{advice}"
+        prefix = prefix.rpartition(".")[0]
+    if policy == "strict" and not f"{name}.".startswith(_STRICT_PREFIXES):
+        allowed = ", ".join(_STRICT_MODULES.split()[1:])
+        return f"{name} is not available under the strict policy. These are: {allowed}."
+    return None
+
+
+def _importer(policy: Policy, tools: Sequence[str]) -> Callable[..., ModuleType]:
+    allowed: set[tuple[str, ...]] = set()
+
+    def guarded_import(
+        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        # C code, such as `datetime.strptime`, imports through its caller's builtins. It passes a
+        # list where a statement passes None or a tuple.
+        by_library = fromlist == [] and globals is not None
+        if not (by_library or level or (key := (name, *(fromlist or ()))) in allowed):
+            for whole in [f"{name}.{member}" for member in key[1:]] or [name]:
+                if refusal := _refusal(whole, policy, tools):
+                    raise ImportError(refusal, name=name)
+            allowed.add(key)
+        return builtins.__import__(name, globals, locals, fromlist, level)
+
+    return guarded_import
+
+
+def builtins_for(policy: Policy, tools: Sequence[str]) -> ModuleType:
+    """Return the program's own builtins. What it assigns to `builtins.NAME` shows there too."""
+    module = ModuleType("builtins")
+    names = vars(module)
+    names.update(_BUILTINS[policy], exit=sys.exit, quit=sys.exit)
+    if policy != "full":
+        names["__import__"] = _importer(policy, tools)
+    _Mirrored.copy = names
+    builtins.__class__ = _Mirrored
+    return module
+
+
+class _Mirrored(ModuleType):
+    """The real `builtins`, so that `mock.patch("builtins.open")` reaches the program."""
+
+    copy: dict[str, Any]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name != "__class__":
+            _Mirrored.copy[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        _Mirrored.copy.pop(name, None)
+
+
+def _refuse_process(*_: object, **__: object) -> NoReturn:
+    raise PermissionError(errno.EPERM, NO_PROCESSES)
+
+
+def refuse_processes(refuse: bool) -> None:
+    """Raise where the kernel would kill. An audit hook would tax every `id` and `open` instead."""
+    for namespace, name, original in _PROCESS_STARTERS:
+        namespace[name] = _refuse_process if refuse else original
+
+
+@contextlib.contextmanager
+def without_processes() -> Iterator[None]:
+    before = os.fork is _refuse_process
+    refuse_processes(True)
+    try:
+        yield
+    finally:
+        refuse_processes(before)

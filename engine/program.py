@@ -1,0 +1,94 @@
+"""One program as `__main__`, from its first statement to what Python does at exit."""
+
+import asyncio
+import atexit
+import inspect
+import sys
+import threading
+from collections.abc import Coroutine
+from types import ModuleType
+from typing import Any
+
+from engine import policy, source
+from engine.source import Source
+from engine.tools import Tool, Toolbox, ToolError
+from jsonrpc import Job
+
+SCRIPT = "program.py"  # No such file exists, but programs ask for `__file__` and `sys.argv[0]`.
+
+
+class Program:
+    def __init__(self, job: Job, toolbox: Toolbox, workspace: str) -> None:
+        self.text = source.tidy(job.code)
+        self._job, self._toolbox = job, toolbox
+        self._results: list[object] = []
+        provided = {**toolbox.functions, "call_tool": toolbox.call_tool}
+        builtins = policy.builtins_for(job.policy, list(toolbox.functions))
+        # Tools are builtins too, so that `del` brings back one that a variable has hidden.
+        vars(builtins).update({source.RESULT: self._results, "ToolError": ToolError}, **provided)
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        self.namespace = vars(main)
+        self.namespace.update(provided, __builtins__=builtins, __file__=f"{workspace}/{SCRIPT}")
+        self._call_tool = provided["call_tool"]
+        policy.refuse_processes(job.policy != "full")
+
+    def run(self, filename: str) -> object:
+        """Return the program's value, or raise what it raised."""
+        toolbox, style = self._toolbox, self._job.tool_style
+        source.publish(filename, self.text)
+        source.publish(self.namespace["__file__"], self.text)
+        tree = source.parse(self.text, filename)
+        toolbox.asynchronous = style == "async" or (
+            style == "auto"
+            and source.is_asynchronous(tree, self.text, [*toolbox.functions, "call_tool"])
+        )
+        toolbox.filename = filename
+        toolbox.sources[filename] = Source(self.text, toolbox.asynchronous)
+        code = source.build(tree, filename)
+        try:
+            started = eval(code, self.namespace)
+            if code.co_flags & inspect.CO_COROUTINE:
+                _run_top_level(started)
+        except SystemExit as exit:
+            if exit.code is not None and not (isinstance(exit.code, int) and exit.code == 0):
+                raise
+        if threading.active_count() > 1:
+            vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
+        value = self._results[-1] if self._results else None
+        self._results.clear()
+        return value
+
+    def variables(self) -> list[str]:
+        """Return the names that the program, its inputs or its state have bound."""
+        return [
+            name
+            for name, value in list(self.namespace.items())
+            if isinstance(name, str)
+            and not (name.startswith("__") and name.endswith("__"))
+            and not (type(value) is Tool and value is self._toolbox.functions.get(name))
+            and not (name == "call_tool" and value is self._call_tool)
+        ]
+
+    def exit(self) -> None:
+        """Run exit handlers, and the finalisers of variables that nothing can use any more."""
+        atexit._run_exitfuncs()
+        if not self._job.keep_state and threading.active_count() == 1:
+            for name in self.variables():
+                if hasattr(type(self.namespace.get(name)), "__del__"):
+                    del self.namespace[name]
+
+
+def _run_top_level(program: Coroutine[Any, Any, Any]) -> None:
+    """Run a program that has top-level `await`, and let it call `asyncio.run` as well."""
+    run = asyncio.run
+
+    def run_nested(main: Any, **options: Any) -> Any:
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(None)
+        try:
+            return run(main, **options)
+        finally:
+            asyncio._set_running_loop(outer)
+
+    vars(asyncio)["run"] = run_nested
+    run(program)

@@ -1,0 +1,214 @@
+"""Tools as a program sees them: `call_tool`, a function for each tool, and `ToolError`.
+
+The schema alone decides how arguments bind. A call either runs or is an error: one that returns a
+coroutine refuses to be used as a value, and is remembered until it is awaited.
+"""
+
+import asyncio
+import builtins
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
+
+import msgspec
+
+from engine import schemas
+from engine.source import FILENAME_PREFIX, Source
+from jsonrpc import Failure, ToolSpec
+from toolcell._shared import names
+
+Reply = Failure | msgspec.Raw | bytearray
+_MAX_NAME_CHARS = 256
+_USAGE = "call it as call_tool('name', {'argument': value})"
+
+
+class ToolError(Exception):
+    """A tool failed. The message is the tool's own."""
+
+    __module__ = "builtins"
+    tool: str | None = None
+    code: int | None = None
+
+
+vars(builtins)["ToolError"] = ToolError
+
+
+class Relay(Protocol):
+    """Carries a call to the orchestrator, and its reply back."""
+
+    def encode(self, tool: str, args: object) -> bytes: ...
+    def call(self, tool: str, args: bytes) -> Reply: ...
+    async def call_async(self, tool: str, args: bytes) -> Reply: ...
+    def close(self) -> None: ...
+
+
+class Toolbox:
+    def __init__(self, relay: Relay, specs: Sequence[ToolSpec]) -> None:
+        self.functions = {names.identifier(spec.name): Tool(self, spec) for spec in specs}
+        self.sources: dict[str, Source] = {}  # By file name: this program, and those in its state.
+        self.asynchronous = False
+        self.unawaited: dict[object, tuple[str, int | None]] = {}
+        self.filename = ""
+        self._relay = relay
+        self._main_thread = threading.get_ident()
+
+    def find(self, name: str) -> "Tool":
+        return self.functions.get(names.identifier(name)) or Tool(self, ToolSpec(name))
+
+    def call_tool(self, tool: object = None, args: object = None, /, **keywords: object) -> Any:
+        """Call a tool by name: `call_tool("add", {"a": 1, "b": 2})`.
+
+        That raises ToolError if the tool fails. `call_tool({"tool": "add", "args": {...}})`
+        returns `{"error": {"code": ..., "message": ...}}` instead.
+        """
+        raises = not isinstance(tool, Mapping)
+        if isinstance(tool, Mapping):
+            if args is not None or keywords or not tool.keys() <= {"tool", "args"}:
+                raise TypeError(f"call_tool's dict takes the keys 'tool' and 'args'; or {_USAGE}")
+            tool, args = tool.get("tool"), tool.get("args")
+        elif tool is None:
+            tool = keywords.pop("tool", None)
+        if not isinstance(tool, str) or not 0 < len(tool) <= _MAX_NAME_CHARS:
+            raise TypeError(f"call_tool needs the name of a tool: {_USAGE}")
+        if args is None and keywords.keys() == {"args"} and isinstance(keywords["args"], Mapping):
+            args = keywords.pop("args")
+        if args is not None and not isinstance(args, Mapping):
+            raise TypeError(f"a tool's arguments are a dict, not {type(args).__name__}: {_USAGE}")
+        if tool in self.functions:
+            tool = self.functions[tool].spec.name
+        return self.invoke(tool, {**(args or {}), **keywords}, raises=raises)
+
+    def invoke(self, tool: str, args: dict[str, object], *, raises: bool = True) -> Any:
+        try:
+            data = self._relay.encode(tool, args)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"cannot send the arguments of {tool}: {error}") from None
+        if not self._returns_coroutine():
+            return self._conclude(tool, args, raises, self._relay.call(tool, data))
+
+        async def call() -> Any:
+            return self._conclude(tool, args, raises, await self._relay.call_async(tool, data))
+
+        return UnawaitedToolCall(self, tool, call)
+
+    def _returns_coroutine(self) -> bool:
+        asynchronous = self.asynchronous
+        if len(self.sources) > 1:
+            frame = inspect.currentframe()
+            while frame and not frame.f_code.co_filename.startswith(FILENAME_PREFIX):
+                frame = frame.f_back
+            if frame and (source := self.sources.get(frame.f_code.co_filename)):
+                asynchronous = source.asynchronous
+        return asynchronous and (
+            threading.get_ident() == self._main_thread or asyncio._get_running_loop() is not None
+        )
+
+    def _conclude(self, tool: str, args: dict[str, object], raises: bool, reply: Reply) -> Any:
+        if not isinstance(reply, Failure):
+            try:
+                return msgspec.json.decode(reply)
+            except (ValueError, RecursionError) as error:
+                reply = Failure(message=f"the result of {tool} is not usable JSON: {error}")
+        if not raises:
+            return {"error": {"code": reply.code, "message": reply.message}}
+        function = self.find(tool)
+        failure = ToolError(reply.message)
+        failure.tool, failure.code = tool, reply.code
+        if not schemas.fits(function.schema, args):
+            failure.add_note(f"Call it as {function.usage()}.")
+        raise failure
+
+    def current_line(self) -> int | None:
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_filename != self.filename:
+            frame = frame.f_back
+        return frame.f_lineno if frame else None
+
+
+class Tool:
+    def __init__(self, toolbox: Toolbox, spec: ToolSpec) -> None:
+        self._toolbox = toolbox
+        self.spec = spec
+        self.schema = spec.input_schema or {}
+        self.__name__ = self.__qualname__ = names.identifier(spec.name)
+        self.__doc__ = spec.description
+
+    def __repr__(self) -> str:
+        return f"<tool {self.usage()}>"
+
+    def __deepcopy__(self, _: object) -> "Tool":
+        return self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return schemas.signature(self.schema)
+
+    def usage(self) -> str:
+        return f"{self.__name__}{self.__signature__}"
+
+    def __call__(self, /, *positional: object, **keywords: object) -> Any:
+        try:
+            args = schemas.bind(self.schema, positional, keywords)
+        except TypeError as error:
+            raise TypeError(f"{self.__name__}() {error}. Call it as {self.usage()}.") from None
+        return self._toolbox.invoke(self.spec.name, args)
+
+
+class UnawaitedToolCall(Coroutine[Any, Any, Any]):
+    """A coroutine that names the missing `await` wherever it is taken for the tool's result."""
+
+    def __init__(
+        self, toolbox: Toolbox, tool: str, start: Callable[[], Coroutine[Any, Any, Any]]
+    ) -> None:
+        self.__name__ = self.__qualname__ = tool
+        self._toolbox, self._start = toolbox, start
+        self._coroutine: Coroutine[Any, Any, Any] | None = None
+        toolbox.unawaited[start] = (tool, toolbox.current_line())
+
+    def _started(self) -> Coroutine[Any, Any, Any]:
+        if self._coroutine is None:
+            del self._toolbox.unawaited[self._start]
+            self._coroutine = self._start()
+        return self._coroutine
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._started().__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._started().send(value)
+
+    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+        return self._started().throw(*error)
+
+    def close(self) -> None:
+        self._started().close()
+
+    def __repr__(self) -> str:
+        return f"<call of {self.__name__}, which needs `await`>"
+
+    def _advice(self) -> str:
+        return f"the call of {self.__name__} is used as a value. {AWAIT_ADVICE}"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(self._advice())
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name if name.startswith("_") else self._advice())
+
+    def __eq__(self, other: object) -> bool:
+        return self is other if inspect.isawaitable(other) else self._refuse()
+
+    __hash__ = object.__hash__
+
+
+AWAIT_ADVICE = (
+    "This program is asynchronous, so each tool call needs `await`: `result = await tool(...)`."
+)
+_OPERATORS = "add sub mul truediv floordiv mod pow and or"
+_USES = "getitem setitem iter len contains bool str format int float index round abs neg lt le gt ge"
+for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split())):
+    setattr(UnawaitedToolCall, f"__{_name}__", UnawaitedToolCall._refuse)
+

@@ -1,0 +1,159 @@
+import asyncio
+import concurrent.futures
+import dataclasses
+import datetime
+import sys
+import threading
+
+import pytest
+
+from tests.harness import PATIENCE_S, TOKEN, until
+from toolcell import Tool, _connection
+
+CATCH = "try:\n    tool()\nexcept ToolError as error:\n    return str(error)"
+GATHER = "import asyncio\nsum(await asyncio.gather(*(meet() for _ in range(n))))"
+
+
+def test_fifty_blocking_tools_overlap(run):
+    barrier = threading.Barrier(50)
+    meet = Tool("meet", lambda: barrier.wait(PATIENCE_S))
+    assert run(GATHER, [meet], inputs={"n": 50}).value == sum(range(50))
+
+
+def test_fifty_async_tools_overlap(run):
+    barrier = asyncio.Barrier(50)
+    assert run(GATHER, [Tool("meet", barrier.wait)], inputs={"n": 50}).value == sum(range(50))
+
+
+def test_blocking_tools_of_several_runs_all_overlap(box):
+    runs = min(3, box.info()["limits"]["max_runs"])
+    barrier = threading.Barrier(64 * runs)
+    meet = Tool("meet", lambda: barrier.wait(PATIENCE_S))
+    with concurrent.futures.ThreadPoolExecutor(runs) as threads:
+        results = threads.map(lambda _: box.run(GATHER, [meet], inputs={"n": 64}), range(runs))
+        assert sum(result.value for result in results) == sum(range(64 * runs))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_blocked_tool_does_not_stall_keepalives(box, monkeypatch, is_async):
+    monkeypatch.setattr(_connection, "_PING_S", 0.01)
+
+    def block():
+        (connection,) = box._core.pool._busy
+        before = connection._socket.latency  # Each pong changes it.
+        return until(lambda: connection._socket.latency != before)
+
+    async def block_a_loop():
+        return block()
+
+    assert box.run("tool()", [Tool("tool", block_a_loop if is_async else block)]).value is True
+
+
+def raises(error):
+    def tool():
+        raise error
+
+    async def async_tool():
+        raise error
+
+    def returns_a_coroutine():
+        return async_tool()
+
+    return [Tool("tool", function) for function in (tool, async_tool, returns_a_coroutine)]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ValueError("no such order"), "no such order"),
+        (KeyError("EUR"), "KeyError: 'EUR'"),
+        (TimeoutError(), "TimeoutError"),
+        (SystemExit(3), "SystemExit: 3"),
+        (asyncio.CancelledError(), "ancelled"),
+        (StopIteration(), "StopIteration"),
+        (ValueError("\ud800" + "\0" * 10**6), "?\0"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_exception_reaches_the_program_as_its_message(run, error, message):
+    for tool in raises(error):
+        result = run(CATCH, [tool])
+        assert message in result.value and len(result.value) < 5000
+        assert "Traceback" not in result.value and __file__ not in result.value
+        assert result.calls[0].status == "failed" and message in result.calls[0].error
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [(lambda: sys, "no JSON form"), (lambda: "x" * 2**21, "--max-value-mb"), (lambda: "\ud800", "surr")],
+)
+def test_result_that_cannot_be_sent_is_that_calls_error(tight, make, cause):
+    code = "call_tool({'tool': 'bad'})['error']['message'], good()"
+    result = tight.run(code, [Tool("bad", make), Tool("good", lambda: 1)])
+    assert cause in result.value[0] and result.value[1] == 1
+    assert result.calls[0].status == "succeeded"  # It had its effect.
+
+
+def test_results_follow_the_json_rules(box):
+    @dataclasses.dataclass
+    class Order:
+        day: datetime.date
+        tags: set
+
+    order = Order(datetime.date(2026, 3, 1), {"a"})
+    result = box.run("tool()", [Tool("tool", lambda: (order, b"\xff", float("nan")))])
+    assert result.value == [{"day": "2026-03-01", "tags": ["a"]}, "/w==", None]
+
+
+def test_end_of_a_run_cancels_async_tools_and_names_what_may_take_effect(run):
+    cancelled, release = threading.Event(), threading.Event()
+
+    async def waits():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    def blocks():
+        release.wait(PATIENCE_S)
+
+    code = "import asyncio\nawait quick()\nawait asyncio.gather(waits(), blocks())"
+    result = run(code, [Tool("quick", lambda: 1), waits, blocks], tool_wait_s=0.5)
+    run("1")  # An AsyncSandbox's loop turns only while it is used.
+    release.set()
+    assert result.status == "timeout" and cancelled.wait(PATIENCE_S)
+    statuses = [(call.tool, call.status) for call in result.calls]
+    assert statuses == [("quick", "succeeded"), ("waits", "running"), ("blocks", "running")]
+    assert "blocks(): may still take effect" in result.text()
+
+
+def test_tool_that_ignores_cancellation_cannot_hold_the_result_back(run):
+    release = threading.Event()
+
+    async def stubborn():
+        while not release.is_set():
+            try:
+                await asyncio.sleep(0.01)
+            except asyncio.CancelledError:
+                continue
+
+    assert run("stubborn()", [stubborn], tool_wait_s=0.2).status == "timeout"
+    release.set()
+
+
+def test_record_of_a_call_is_not_changed_by_its_tool_and_is_bounded(box):
+    def drain(items):
+        items.clear()
+
+    result = box.run("drain([1])\ndrain(['x' * 100_000])", [drain])
+    assert [call.args for call in result.calls] == [{"items": [1]}, None]
+
+
+def test_stuck_tool_does_not_keep_the_interpreter_alive(server, python):
+    code = f"""
+import sys
+import threading, toolcell
+box = toolcell.Sandbox({server.url!r}, token={TOKEN!r})
+print(box.run("stuck()", [toolcell.Tool("stuck", threading.Event().wait)], tool_wait_s=0.1).status)
+"""
+    assert python(code) == "timeout\n"

@@ -1,0 +1,94 @@
+import asyncio
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.harness import ROOT, until
+from toolcell import AsyncSandbox, Sandbox, ToolcellError
+
+
+def process_of(box):
+    return psutil.Process(box._core._endpoint._process.pid)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_flags_apply_and_ambient_settings_cannot_expose_the_server(tmp_path, monkeypatch):
+    ambient = {"HOST": "127.0.0.2", "PORT": "1", "NO_AUTH": "1", "TOKEN": "known", "CPU_S": "7"}
+    ambient |= {"TLS_CERT": "absent", "TOKEN_FILE": "absent", "MICROVM_HOOKS_PORT": "1"}
+    for name, value in ambient.items():
+        monkeypatch.setenv(f"TOOLCELL_{name}", value)
+    (tmp_path / "f").write_text("mounted")
+    tmp_path.chmod(0o755)
+    mounts = [f"{tmp_path}:a", f"{tmp_path}:b"]
+    with Sandbox.local(memory_mb=2048, preload=["wave", "tomllib"], mount=mounts) as box:
+        code = "import sys; 'wave' in sys.modules, open('a/f').read(), open('b/f').read()"
+        assert box.run(code).value == [True, "mounted", "mounted"]
+        limits = box.info()["limits"]
+        assert (limits["memory_mb"], limits["cpu_s"]) == (2048, 7)
+        url, server = box._core.address().url, process_of(box)
+        assert url.startswith("ws://127.0.0.1:")
+        with pytest.raises(ToolcellError, match="401"):
+            Sandbox(url, token="known").run("1")
+        assert os.getsid(server.pid) != os.getsid(0)
+    assert is_gone(server)
+
+
+@pytest.mark.parametrize("flags", [{"memroy_mb": 1}, {"memory_mb": "lots"}])
+def test_server_that_cannot_start_raises_its_one_line(flags):
+    with pytest.raises(ToolcellError, match=r"--mem[ory]+-mb") as caught:
+        Sandbox.local(**flags)
+    assert "\n" not in str(caught.value)
+
+
+def test_off_linux_it_says_so(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(ToolcellError, match="Linux only"):
+        Sandbox.local()
+
+
+def test_async_local_server_is_replaced_when_it_dies():
+    async def main():
+        async with AsyncSandbox.local() as box:
+            assert (await box.run("1")).ok
+            process_of(box).kill()
+            box._core._endpoint._process.wait()
+            assert (await box.run("2")).value == 2
+            return process_of(box)
+
+    assert is_gone(asyncio.run(main()))
+
+
+def test_server_dies_with_an_owner_that_is_killed():
+    code = "import toolcell\nbox = toolcell.Sandbox.local()\nprint(flush=True)\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, **pipes) as owner:
+        owner.stdout.readline()
+        family = psutil.Process(owner.pid).children(recursive=True)
+        owner.kill()
+    assert family
+    until(lambda: all(map(is_gone, family)))
+
+
+def test_forked_child_runs_programs_and_leaves_the_server_to_its_parent(python):
+    code = """
+import os, sys, toolcell, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+box = toolcell.Sandbox.local()
+server = box._core._endpoint._process.pid
+box.run("1")
+if os.fork() == 0:
+    print(box.run("2").value, flush=True)
+    sys.exit()
+os.wait()
+print(box.run("3").value, box._core._endpoint._process.pid == server)
+"""
+    assert python(code) == "2\n3 True\n"

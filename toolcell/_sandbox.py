@@ -20,11 +20,13 @@ from typing import Any, Self, TypeVar, Unpack
 from toolcell import _wire
 from toolcell._calls import Spawn
 from toolcell._connection import Connection
+from toolcell._container import Container
 from toolcell._definition import definition
 from toolcell._endpoint import Address, Endpoint, Remote
 from toolcell._errors import ToolcellError
 from toolcell._job import Job, Options
 from toolcell._local import LocalServer
+from toolcell._microvm import MicroVM, MicroVMOptions
 from toolcell._pool import Pool, closed_error
 from toolcell._result import Result
 from toolcell._run import Run
@@ -118,6 +120,16 @@ class _Base:
     def local(cls, **flags: object) -> Self:
         """Start a private server that dies with this process. `memory_mb=2048` is `--memory-mb`."""
         return cls._at(LocalServer(flags))
+
+    @classmethod
+    def container(cls, image: str, **flags: object) -> Self:
+        """Start `image` with Docker or Podman, for this sandbox alone. Flags are as in `local`."""
+        return cls._at(Container(image, flags))
+
+    @classmethod
+    def microvm(cls, image_arn: str, **options: Unpack[MicroVMOptions]) -> Self:
+        """Launch an AWS Lambda MicroVM, which is terminated when this sandbox ends."""
+        return cls._at(MicroVM(image_arn, options))
 
     @classmethod
     def _at(cls, endpoint: Endpoint) -> Self:

@@ -26,6 +26,9 @@ from toolcell._result import Result
 )
 @click.option("--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN.")
 @click.option(
+    "--image", metavar="IMAGE", help="Start this image with Docker or Podman, and use it."
+)
+@click.option(
     "--file",
     "files",
     multiple=True,
@@ -44,6 +47,7 @@ def run(
     program: BinaryIO,
     tools: Path | None,
     url: str | None,
+    image: str | None,
     files: tuple[Path, ...],
     out: Path | None,
     timeout_s: float | None,
@@ -52,7 +56,8 @@ def run(
 ) -> None:
     """Run a program in the sandbox.
 
-    PROGRAM is a Python file, or - for standard input. Without --url, it runs on a private server.
+    PROGRAM is a Python file, or - for standard input. Without --url or --image, it runs on a
+    private server.
 
     \b
     Exit status:
@@ -77,7 +82,7 @@ def run(
         named = sources.name_files(files)
         if out:
             _make_folder(out)
-        with target.sandbox(Sandbox, url, timeout_s=timeout_s, memory_mb=memory_mb) as box:
+        with target.sandbox(Sandbox, url, image, timeout_s=timeout_s, memory_mb=memory_mb) as box:
             result = box.run(
                 code,
                 offered,

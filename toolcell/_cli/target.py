@@ -1,15 +1,21 @@
-"""Which sandbox a command uses: the server at `--url`, or a private one."""
+"""Which sandbox a command uses: the server at `--url`, a container, or a private server."""
 
 import os
 from typing import TypeVar
+
+import click
 
 from toolcell._sandbox import AsyncSandbox, Sandbox
 
 Box = TypeVar("Box", Sandbox, AsyncSandbox)
 
 
-def sandbox(kind: type[Box], url: str | None, **flags: object) -> Box:
+def sandbox(kind: type[Box], url: str | None, image: str | None, **flags: object) -> Box:
     """`flags` are for a server that this starts."""
+    if url is not None and image is not None:
+        raise click.UsageError("--url and --image each name a server. Keep one.")
     if url is not None:
         return kind(url, token=os.environ.get("TOOLCELL_TOKEN"))
+    if image is not None:
+        return kind.container(image, **flags)
     return kind.local(**flags)

@@ -14,14 +14,16 @@ import h11
 import msgspec
 from msgspec import Meta, Struct
 
+import framing
 from broker import isolation, listener
 from broker.auth import Gate
 from broker.logs import log
 from broker.pool import Pool
 from broker.settings import Settings
-from jsonrpc import Outcome
+from jail.plan import JailError
+from jsonrpc import RpcError
 
-_PREFIX = "/aws/lambda-microvms/runtime/v1/"
+_FOLDER = "/aws/lambda-microvms/runtime/v1"
 _MAX_REQUEST_BYTES = 65536
 _REQUEST_S = 5
 _VALIDATE_S = 20
@@ -34,9 +36,15 @@ _REHEARSALS = (
     "await asyncio.sleep(0)\n"
     "json.dumps(collections.Counter(re.findall('[0-9]', str(datetime.datetime.now()))))",
 )
+_PANDAS_REHEARSAL = (
+    "import io, pandas\n"
+    "frame = pandas.read_csv(io.StringIO('k,v\\na,1\\nb,2.5\\na,3'))\n"
+    "print(frame.groupby('k').sum().merge(frame, on='k').describe())"
+)
 
 _Answer = tuple[HTTPStatus, str]
 _OK = (HTTPStatus.OK, "ok")
+_NOT_READY = (HTTPStatus.SERVICE_UNAVAILABLE, "no executor is to be had")
 
 
 class Door(Protocol):
@@ -83,31 +91,44 @@ class Hooks:
             writer.write(http.send(h11.Data(text.encode())))
 
     async def _answer(self, request: h11.Request, body: bytes) -> _Answer:
-        name = request.target.decode().removeprefix(_PREFIX)
-        match (request.method, name):
-            case (b"POST", "ready"):
-                answer = _OK if self._pool.healthy else (HTTPStatus.SERVICE_UNAVAILABLE, "not yet")
-            case (b"POST", "validate"):
-                answer = await self._validate()
-            case (b"POST", "run"):
-                answer = self._run(body)
-            case (b"POST", "resume"):
-                answer = self._open()
-            case (b"POST", "suspend" | "terminate"):
+        if len(body) > _MAX_REQUEST_BYTES:
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"send at most {_MAX_REQUEST_BYTES} bytes"
+        folder, _, name = request.target.decode().partition("?")[0].rpartition("/")
+        match name if (request.method, folder) == (b"POST", _FOLDER) else None:
+            case "ready":
+                status, text = _OK if self._pool.healthy else _NOT_READY
+            case "validate":
+                status, text = await self._validate()
+            case "run":
+                status, text = self._run(body)
+            case "resume":
+                status, text = self._open()
+            case "suspend" | "terminate":
                 self._terminated |= name == "terminate"
-                answer = await self._close()
+                status, text = await self._close()
             case _:
-                return HTTPStatus.NOT_FOUND, "no such hook"
-        log.info("microvm_hook", hook=name, status=answer[0].value)
-        return answer
+                return HTTPStatus.NOT_FOUND, f"a hook is POST {_FOLDER}/NAME"
+        if status is HTTPStatus.OK:
+            log.info("microvm_hook", hook=name)
+        else:  # The platform shows nobody the body.
+            log.warning("microvm_hook_failed", hook=name, status=status.value, reason=text)
+        return status, text
 
     async def _validate(self) -> _Answer:
-        with contextlib.suppress(TimeoutError):
+        self._pool.renew()  # As `run` will: an executor from before the restore proves nothing.
+        extra = [_PANDAS_REHEARSAL] if "pandas" in self._pool.plan.preload else []
+        try:
             async with asyncio.timeout(_VALIDATE_S):
-                ends = [await isolation.run_program(self._pool, code) for code in _REHEARSALS]
-            if all(isinstance(end, Outcome) and not end.error for end in ends):
-                return _OK
-        return HTTPStatus.SERVICE_UNAVAILABLE, "a program did not run"
+                for code in (*_REHEARSALS, *extra):
+                    outcome = await isolation.run_program(self._pool, code)
+                    if isinstance(outcome, RpcError):
+                        raise outcome
+                    if failure := outcome.error:
+                        raise JailError(f"{failure.type}: {failure.message}")
+        except (JailError, OSError, RpcError, framing.FrameError) as error:
+            cause = str(error) or "it took too long"
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"a program did not run ({cause})"
+        return _OK
 
     def _run(self, body: bytes) -> _Answer:
         try:
@@ -142,6 +163,7 @@ class Hooks:
 async def _read_request(
     http: h11.Connection, reader: asyncio.StreamReader
 ) -> tuple[h11.Request, bytes]:
+    """Stop reading once the body is over the limit."""
     request, body = None, bytearray()
     while len(body) <= _MAX_REQUEST_BYTES:
         event = http.next_event()
@@ -151,8 +173,8 @@ async def _read_request(
             request = event
         elif isinstance(event, h11.Data):
             body += event.data
-        elif isinstance(event, h11.EndOfMessage) and request:
-            return request, bytes(body)
         else:
             break
-    raise ConnectionAbortedError
+    if request is None:
+        raise ConnectionAbortedError
+    return request, bytes(body)

@@ -1,6 +1,6 @@
 # Saved state can be restored only by the Python minor version that wrote it, so that is pinned.
 # Another base needs python3 with its venv module, and libseccomp.
-ARG BASE=docker.io/library/python:3.13-slim-trixie
+ARG BASE=python:3.13-slim-trixie
 FROM ${BASE}
 
 # DATA=1 adds numpy, pandas and matplotlib, imported ahead of every run.

@@ -11,9 +11,11 @@ import os
 import secrets
 import shutil
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from toolcell._endpoint import Address, Endpoint, token_headers
 from toolcell._errors import ToolcellError
@@ -21,7 +23,7 @@ from toolcell._local import arguments
 
 _ENGINES = ("docker", "podman")
 _PORT = 8080
-_START_S = 600  # The engine may have to pull the image.
+_START_S = 600  # The engine may have to pull the image first.
 _STOP_S = 10
 _ASK_S = 30
 _POLL_S = 0.05
@@ -41,18 +43,20 @@ class Container(Endpoint):
                 "connect to its URL"
             )
         self._image = image
-        self._flags = list(arguments({"log_level": "warning", **flags}))
+        self._volumes, mounts = _bind(flags.get("mount") or ())
+        self._flags = list(arguments({"log_level": "warning", **flags, "mount": mounts}))
         self._token = secrets.token_urlsafe(32)
         self._running = contextlib.ExitStack()
 
     def start(self) -> None:
         self._engine = _working_engine()
         self._name = f"toolcell-{secrets.token_hex(6)}"
-        self._complaint = ""
+        self._complaint, self._port = "", 0
         self._process = subprocess.Popen(
             [
                 *(self._engine, "run", "--rm", "--interactive", f"--name={self._name}"),
                 *(f"--publish=127.0.0.1::{_PORT}", "--env=TOOLCELL_TOKEN", *_HARDENING),
+                *(*_seccomp(self._engine), *self._volumes),
                 *(self._image, *self._flags, "--owner-fd=0"),
             ],
             env=os.environ | {"TOOLCELL_TOKEN": self._token},
@@ -65,7 +69,6 @@ class Container(Endpoint):
         relay = threading.Thread(target=self._relay_log, args=[self._process], daemon=True)
         relay.start()
         deadline = time.monotonic() + _START_S
-        self._port = 0
         while not (self._port and _is_healthy(self._port)):
             if (status := self._process.poll()) is not None:
                 relay.join(_STOP_S)
@@ -97,7 +100,8 @@ class Container(Endpoint):
             for data in process.stdout:
                 if line := data.decode(errors="replace").strip():
                     _log.info("%s", line)
-                    if "docker run --help" not in line:  # That hint follows the cause.
+                    # The cause is the server's last word, or else the engine's before its hint.
+                    if not (self._complaint.startswith("toolcell:") or "run --help" in line):
                         self._complaint = line
 
     def _end(self) -> None:
@@ -106,12 +110,35 @@ class Container(Endpoint):
         with contextlib.suppress(OSError), self._process.stdin:
             self._process.stdin.write(b"\n")
         try:
-            self._process.wait(_STOP_S)
+            self._process.wait(_STOP_S if self._port else 0)  # A pull is not worth waiting for.
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
         if self._process.returncode:  # The client may have died and left the container behind.
             _ask(self._engine, "rm", "--force", self._name)
+
+
+def _bind(mounts: object) -> tuple[list[str], list[str]]:
+    """Return the engine's flags and the server's mounts that carry each HOST_DIR:NAME inside."""
+    volumes, inside = [], []
+    for index, mount in enumerate(mounts if isinstance(mounts, list | tuple) else [mounts]):
+        folder, _, name = str(mount).rpartition(":")
+        # Docker would make a folder that is missing.
+        if not os.path.isdir(folder := os.path.expanduser(folder)):
+            raise ToolcellError(f"the mount {mount!r} is not HOST_DIR:NAME of a folder that exists")
+        volumes.append(f"--volume={os.path.realpath(folder)}:/mnt/{index}:ro")
+        inside.append(f"/mnt/{index}:{name}")
+    return volumes, inside
+
+
+def _seccomp(engine: str) -> list[str]:
+    """Allow `namespaces` mode, since not every Docker Desktop has Landlock."""
+    if engine == "podman" and sys.platform != "linux":
+        return []  # It would look for the file inside its virtual machine.
+    package = Path(__file__).parent
+    installed = package / "_server"
+    root = installed if installed.exists() else package.parent
+    return [f"--security-opt=seccomp={root / 'deploy' / 'seccomp.json'}"]
 
 
 def _working_engine() -> str:

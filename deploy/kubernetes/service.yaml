@@ -1,0 +1,9 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: toolcell
+spec:
+  ports:
+    - name: http
+      port: 8080
+      targetPort: http

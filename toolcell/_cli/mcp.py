@@ -1,0 +1,139 @@
+"""`toolcell mcp`: the sandbox as an MCP server on stdio, with other servers' tools inside it."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from toolcell._cli.exits import CommandError, Exit, reported
+from toolcell._cli.run import _make_folder
+from toolcell._cli.terminal import one_line
+
+_SECONDS = click.FloatRange(0, min_open=True)
+
+
+class _HostPath(click.Path):
+    """A host starts this command without a shell, so nothing else expands `~`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return Path(os.fsdecode(super().convert(os.path.expanduser(value), param, ctx))).absolute()
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"toolcell: {one_line(record.getMessage())}"
+
+
+@click.command()
+@click.option(
+    "--config",
+    metavar="FILE",
+    type=_HostPath(exists=True, dir_okay=False),
+    help="Offer the tools of the servers in this `mcpServers` JSON file as functions.",
+)
+@click.option(
+    "--dir",
+    "folders",
+    multiple=True,
+    type=_HostPath(exists=True, file_okay=False),
+    help="Let programs read this folder, under its own name. May be repeated.",
+)
+@click.option(
+    "--out",
+    type=_HostPath(file_okay=False, writable=True),
+    help="Save the files that programs write here.",
+)
+@click.option("--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN.")
+@click.option(
+    "--image", metavar="IMAGE", help="Start this image with Docker or Podman, and use it."
+)
+@click.option(
+    "--connect-timeout-s",
+    type=_SECONDS,
+    default=20,
+    show_default=True,
+    help="How long an upstream server may take to start and list its tools.",
+)
+@click.option(
+    "--call-timeout-s",
+    type=_SECONDS,
+    default=300,
+    show_default=True,
+    help="How long an upstream server may take over one call.",
+)
+def mcp(
+    config: Path | None,
+    folders: tuple[Path, ...],
+    out: Path | None,
+    url: str | None,
+    image: str | None,
+    connect_timeout_s: float,
+    call_timeout_s: float,
+) -> None:
+    """Offer run_python to an MCP host, on stdio.
+
+    Without --url or --image, programs run on a private server.
+    """
+    import asyncio
+
+    from toolcell._cli import target
+    from toolcell._sandbox import AsyncSandbox
+    from toolcell.integrations import _mcp_config
+    from toolcell.integrations._extras import needs_extra
+
+    mounts = _mounts(folders, url)
+    if config:
+        _keep_apart(config, folders, out)
+    try:
+        upstreams = _mcp_config.load(config) if config else _mcp_config.Config([], {})
+        with needs_extra("mcp"):
+            from toolcell.integrations import _mcp_server, _mcp_upstream
+    except (_mcp_config.ConfigError, ImportError) as error:
+        raise CommandError(str(error), Exit.BAD_USAGE) from None
+    if config and _mcp_upstream.NESTED in os.environ:
+        raise CommandError(
+            "`toolcell mcp --config` cannot be an upstream of toolcell: disable this entry",
+            Exit.BAD_USAGE,
+        )
+    if out:
+        _make_folder(out)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine())
+    logging.basicConfig(handlers=[handler])
+    with reported():
+        flags = {"mount": [f"{path}:{name}" for name, path in mounts.items()]} if mounts else {}
+        box = target.sandbox(AsyncSandbox, url, image, **flags)
+        timeouts = _mcp_upstream.Timeouts(connect_timeout_s, call_timeout_s)
+        asyncio.run(
+            _mcp_server.serve(box, upstreams, timeouts, _mcp_server.Folders([*mounts], out))
+        )
+
+
+def _mounts(folders: Sequence[Path], url: str | None) -> dict[str, Path]:
+    if folders and url is not None:
+        raise click.UsageError(
+            "the server at --url cannot see --dir. Start that server with --mount instead."
+        )
+    mounts: dict[str, Path] = {}
+    for folder in map(Path.resolve, folders):
+        name = folder.name.replace(":", "_").strip() or "root"
+        if mounts.setdefault(name, folder) != folder:
+            raise click.UsageError(f"two folders given with --dir are named {name}.")
+    return mounts
+
+
+def _keep_apart(config: Path, folders: Sequence[Path], out: Path | None) -> None:
+    """The config holds credentials, and commands that run outside the sandbox."""
+    places = config.resolve(), config.parent.resolve()
+    risks = [(folder, "--dir", "read its credentials") for folder in folders]
+    risks += [(out, "--out", "rewrite its commands")] if out else []
+    for folder, flag, risk in risks:
+        if any(place.is_relative_to(folder.resolve()) for place in places):
+            raise CommandError(
+                f"{config} is inside {folder} ({flag}), where a program could {risk}. "
+                "Move it, or give a narrower folder.",
+                Exit.BAD_USAGE,
+            )

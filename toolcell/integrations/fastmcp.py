@@ -1,0 +1,62 @@
+"""toolcell as the sandbox of FastMCP's code mode.
+
+The server's tools run where they always did, in the context of the request that sent the program.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from toolcell._result import Result
+from toolcell._sandbox import AsyncSandbox
+from toolcell._tools import Tool
+from toolcell.integrations._extras import needs_extra
+
+with needs_extra("fastmcp"):
+    from fastmcp.exceptions import ToolError
+    from fastmcp.utilities.types import Image
+
+__all__ = ["ToolcellProvider"]
+
+# Every program has a `call_tool` of toolcell's, so FastMCP's travels under this name, and each
+# program starts from a state in which it has taken the other's place.
+_ALIAS = "call_tool_"
+
+
+class ToolcellProvider:
+    """Pass it as `CodeMode(sandbox_provider=ToolcellProvider())`."""
+
+    def __init__(self, sandbox: AsyncSandbox | None = None) -> None:
+        """Without `sandbox`, the first program starts a local one, which ends with this object."""
+        self._sandbox = sandbox or AsyncSandbox.local()
+        self._aliased: bytes | None = None
+
+    async def run(
+        self,
+        code: str,
+        *,
+        inputs: dict[str, Any] | None = None,
+        external_functions: dict[str, Callable[..., Any]] | None = None,
+    ) -> Any:
+        """Return the program's value, or else what it printed. Raise ToolError if it fails."""
+        functions = external_functions or {}
+        tools = [
+            Tool(_ALIAS if name == "call_tool" else name, it) for name, it in functions.items()
+        ]
+        state = None
+        if "call_tool" in functions:
+            if self._aliased is None:
+                first = await self._sandbox.run(f"call_tool = {_ALIAS}", tools, keep_state=True)
+                self._aliased = _completed(first).state
+            state = self._aliased
+        result = _completed(await self._sandbox.run(code, tools, inputs=inputs, state=state))
+        answer = (result.repr or result.stdout or None) if result.value is None else result.value
+        if not result.images:
+            return answer
+        images = [Image(data=image, format="png") for image in result.images]
+        return images if answer is None else [answer, *images]
+
+
+def _completed(result: Result) -> Result:
+    if not result.ok:
+        raise ToolError(result.text())
+    return result

@@ -1,0 +1,209 @@
+"""toolcell as the executor of a smolagents `CodeAgent`.
+
+Only the model's code enters the sandbox. Tools and managed agents run here, on checked arguments.
+The final answer is recorded here too, so nothing that the code does afterwards can change it.
+Pickles go into the sandbox, and never come out.
+"""
+
+import base64
+import contextlib
+import dataclasses
+import inspect
+import io
+import pickle
+from typing import Any
+
+from toolcell._errors import ToolcellError, bad_request
+from toolcell._result import Result
+from toolcell._sandbox import Sandbox
+from toolcell._shared.names import identifier
+from toolcell._tools import Tool
+from toolcell.integrations import _smolagents_guest
+from toolcell.integrations._extras import needs_extra
+
+with needs_extra("smolagents"):
+    import PIL.Image
+    from smolagents.agent_types import AgentType
+    from smolagents.local_python_executor import (
+        DEFAULT_MAX_LEN_OUTPUT,
+        CodeOutput,
+        InterpreterError,
+        PythonExecutor,
+    )
+    from smolagents.tools import validate_tool_arguments
+    from smolagents.utils import truncate_content
+
+__all__ = ["ToolcellExecutor"]
+
+_FINAL = "final_answer"
+_MAY_BE_IMAGE = ("any", "image")
+_PNG = "__png__"
+
+
+class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
+    """Pass it as `CodeAgent(executor=ToolcellExecutor())`. Each agent needs one of its own."""
+
+    def __init__(self, sandbox: Sandbox | None = None) -> None:
+        """Without `sandbox`, start a local one, which `cleanup` stops."""
+        self.state = {"_print_outputs": ""}  # Where the agent looks for logs after an error.
+        self._sandbox = sandbox or Sandbox.local()
+        self._owns_sandbox = sandbox is None
+        self._kept: bytes | None = None
+        self._tools: list[Tool] = []
+        self._needs_wrapping: list[str] = []
+        self._answers: list[object] = []
+        self._running = False
+
+    def send_tools(self, tools: dict[str, Any]) -> None:
+        """Offer the agent's tools and managed agents as functions."""
+        self._check_idle()
+        self._tools = [self._offer(name, tool) for name, tool in tools.items()]
+        self._needs_wrapping = [
+            name for name, tool in tools.items() if name == _FINAL or _may_carry_images(tool)
+        ]
+
+    def send_variables(self, variables: dict[str, Any]) -> None:
+        """Define each as a copy, or as its JSON form if the sandbox does not have its class."""
+        self._check_idle()
+        for key, value in variables.items():
+            name, raw = identifier(key), _raw(value)
+            if not self._define_copy(name, raw):
+                try:
+                    self._prepare("", {name: raw})
+                except ToolcellError as error:
+                    raise bad_request(f"{key} cannot enter the sandbox: {error}") from None
+
+    def __call__(self, code_action: str) -> CodeOutput:
+        """Run one step. If it fails, raise InterpreterError and leave its logs in `state`."""
+        self._check_idle()
+        self.state["_print_outputs"] = ""
+        self._answers = []
+        self._wrap_tools()
+        self._running = True
+        try:
+            result = self._run(code_action)
+        finally:
+            self._running = False
+        self._kept = result.state or self._kept
+        if _FINAL in code_action:  # The step may have made a variable of it.
+            self._needs_wrapping = [_FINAL for tool in self._tools if tool.name == _FINAL]
+        logs = self.state["_print_outputs"] = _logs(result)
+        if self._answers:
+            return CodeOutput(self._answers[0], logs, is_final_answer=True)
+        if not result.ok:
+            raise InterpreterError(_failure(result))
+        return CodeOutput(_output(result), logs, is_final_answer=False)
+
+    def cleanup(self) -> None:
+        """Stop the sandbox, if this executor started it."""
+        if self._owns_sandbox:
+            self._sandbox.close()
+
+    def _check_idle(self) -> None:
+        if self._running:
+            raise bad_request(
+                "this executor is in the middle of a step. Give each agent a ToolcellExecutor "
+                "of its own; they can share a Sandbox."
+            )
+
+    def _run(self, code: str, inputs: dict[str, object] | None = None) -> Result:
+        return self._sandbox.run(
+            code, self._tools, inputs=inputs, state=self._kept, keep_state=True, tool_style="sync"
+        )
+
+    def _prepare(self, code: str, inputs: dict[str, object] | None = None) -> None:
+        """Our own code is a run apart, so that a step's line numbers are the model's."""
+        result = self._run(code, inputs)
+        if not result.ok or result.state_dropped:
+            raise bad_request(result.text())
+        self._kept = result.state
+
+    def _define_copy(self, name: str, value: object) -> bool:
+        with contextlib.suppress(ToolcellError, pickle.PicklingError, TypeError, AttributeError):
+            code = f"{name} = __import__('pickle').loads(__import__('base64').b64decode({name}))"
+            self._prepare(code, {name: pickle.dumps(value)})
+            return True
+        return False
+
+    def _wrap_tools(self) -> None:
+        if not self._needs_wrapping:
+            return
+        lines = [inspect.getsource(_smolagents_guest)]
+        for name in map(identifier, self._needs_wrapping):
+            # Deleting the variable brings back the tool that it hid.
+            lines += [f"{name} = None", f"del {name}"]
+            lines.append(f"{name} = _toolcell_wrap({name}, {name == _FINAL})")
+        self._prepare("\n".join([*lines, "del _toolcell_wrap"]))
+        self._needs_wrapping = []
+
+    def _offer(self, name: str, tool: Any) -> Tool:
+        def call(**args: Any) -> Any:
+            answers = self._answers  # A call that outlives its step must not answer the next.
+            if answers:
+                raise RuntimeError("the final answer has already been given")
+            args = {key: _with_images(value) for key, value in args.items()}
+            validate_tool_arguments(tool, args)
+            result = tool(**args)
+            if name == _FINAL:
+                answers.append(result)
+                return None
+            return _without_image(_raw(result))
+
+        return Tool(name, call, _schema(tool), tool.description)
+
+
+def _schema(tool: Any) -> dict[str, Any]:
+    properties = {
+        name: {} if member["type"] in _MAY_BE_IMAGE else {"type": member["type"]}
+        for name, member in tool.inputs.items()
+    }
+    required = [name for name, member in tool.inputs.items() if not member.get("nullable")]
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _may_carry_images(tool: Any) -> bool:
+    kinds = [tool.output_type, *(member["type"] for member in tool.inputs.values())]
+    return any(kind in _MAY_BE_IMAGE for kind in kinds)
+
+
+def _raw(value: Any) -> object:
+    return value.to_raw() if isinstance(value, AgentType) else value
+
+
+def _with_images(value: object) -> object:
+    if isinstance(value, list):
+        return [_with_images(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {_PNG}:
+        # The bytes are the program's, so only one of Pillow's decoders may see them.
+        return PIL.Image.open(io.BytesIO(base64.b64decode(value[_PNG])), formats=["PNG"]).copy()
+    return {key: _with_images(member) for key, member in value.items()}
+
+
+def _without_image(value: object) -> object:
+    if not isinstance(value, PIL.Image.Image):
+        return value
+    png = io.BytesIO()
+    value.save(png, "PNG")
+    return {_PNG: png.getvalue()}
+
+
+def _logs(result: Result) -> str:
+    logs = result.stdout + result.stderr
+    if result.state_dropped:
+        logs += Result(status="completed", state_dropped=result.state_dropped).text() + "\n"
+    return str(truncate_content(logs, DEFAULT_MAX_LEN_OUTPUT))
+
+
+def _failure(result: Result) -> str:
+    text = dataclasses.replace(result, stdout="", stderr="", state_dropped=[]).text()
+    return text if result.state else f"{text}\nVariables are as they were before this step."
+
+
+def _output(result: Result) -> object:
+    """The model sees this as text, and a table reads better as its own repr than as JSON."""
+    value = result.value
+    return (
+        value if isinstance(value, str | int | float) or repr(value) == result.repr else result.repr
+    )

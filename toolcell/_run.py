@@ -31,7 +31,7 @@ class Run:
         self._response: asyncio.Future[_wire.Message] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._output_room = min(self._limits.output_bytes, receive_bytes)
-        self._started = self._delivering = False
+        self._started = self._delivering = self._answered = False
         self._delivered = _delivery.Delivered()
 
     async def finish(self) -> Result:
@@ -52,6 +52,8 @@ class Run:
             await self._cancel()
             raise
         except ToolcellError as error:
+            if not self._answered:  # A callback's error may pass for the server's refusal.
+                self._connection.abort()
             if isinstance(error, LostError) or (error.retryable and self._started):
                 error = ToolcellError(f"{error}; the run may have started, so it was not retried")
             error.calls = error.calls or self._calls.records
@@ -90,6 +92,7 @@ class Run:
             else:
                 self._started = True
                 await self._serve(message)
+        self._answered = True
         if not self._response.done():
             self._response.set_result(message)
 

@@ -9,8 +9,8 @@ from toolcell._errors import ToolcellError
 def server_command() -> list[str]:
     if sys.platform != "linux":
         raise ToolcellError(
-            "toolcell's server runs on Linux only: run it there or in a container, "
-            "and connect to its URL"
+            "toolcell's server runs on Linux only: use Sandbox.container(IMAGE) or "
+            "`toolcell run --image IMAGE`, or connect to a server's URL"
         )
     package = Path(__file__).parent
     installed = package / "_server" / "server.py"

@@ -72,21 +72,19 @@ class Signature:
             self.output_schema = _hints.read(returned, "serialization").schema or None
 
     def bind(
-        self, args: dict[str, Any], shown: Collection[str] | None
+        self, args: dict[str, Any], shown: Collection[str] | None, closed: bool
     ) -> tuple[list[Any], dict[str, Any]]:
         """Return a call's positional and keyword arguments, or raise ValueError naming the fault.
 
-        `shown` narrows the named parameters to those of a schema that was given by hand.
+        `shown` narrows the named parameters to those of a schema that was given by hand. If
+        that schema is `closed`, it narrows `**kwargs` too.
         """
         keywords = {}
         for name, value in args.items():
             slot = self._slots.get(name)
             hint = slot.hint if slot else self._rest
-            if (
-                not hint
-                or name in self._fixed
-                or (slot and shown is not None and name not in shown)
-            ):
+            hidden = shown is not None and name not in shown and (slot or closed)
+            if not hint or hidden or name in self._fixed:
                 known = ", ".join(self._slots if shown is None else shown) or "none"
                 raise ValueError(f"has no argument {name[:100]!r}. Its arguments: {known}")
             try:

@@ -36,6 +36,12 @@ class Tool:
             signature.output_schema if output_schema is None else dict(output_schema)
         )
         self._shown = None if input_schema is None else input_schema.get("properties")
+        self._closed = (
+            self.input_schema.get("additionalProperties") is False
+            and "patternProperties" not in self.input_schema
+        )
+        if self._closed and input_schema is not None:
+            self._shown = self._shown or ()
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r}, {self.function!r})"
@@ -47,7 +53,7 @@ class Tool:
 
     def _call(self, args: dict[str, Any]) -> object:
         try:
-            positional, keywords = self._signature.bind(args, self._shown)
+            positional, keywords = self._signature.bind(args, self._shown, self._closed)
         except ValueError as error:
             raise ValueError(f"{names.identifier(self.name)}() {error}") from None
         return self.function(*positional, **keywords)

@@ -11,8 +11,15 @@ from websockets.sync.server import serve
 from tests.harness import PATIENCE_S
 
 LIMITS = {
-    "timeout_s": 60, "cpu_s": 30, "memory_mb": 512, "output_bytes": 1000, "tool_calls": 100,
-    "workspace_mb": 8, "max_value_mb": 4, "max_message_bytes": 2**20, "chunk_bytes": 2**18,
+    "timeout_s": 60,
+    "cpu_s": 30,
+    "memory_mb": 512,
+    "output_bytes": 1000,
+    "tool_calls": 100,
+    "workspace_mb": 8,
+    "max_value_mb": 4,
+    "max_message_bytes": 2**20,
+    "chunk_bytes": 2**18,
 }
 INFO = {"protocol": 1, "python": "3.11", "policy": "standard", "limits": LIMITS, "packages": {}}
 

@@ -85,7 +85,11 @@ def test_exception_reaches_the_program_as_its_message(run, error, message):
 
 @pytest.mark.parametrize(
     ("make", "cause"),
-    [(lambda: sys, "no JSON form"), (lambda: "x" * 2**21, "--max-value-mb"), (lambda: "\ud800", "surr")],
+    [
+        (lambda: sys, "no JSON form"),
+        (lambda: "x" * 2**21, "--max-value-mb"),
+        (lambda: "\ud800", "surr"),
+    ],
 )
 def test_result_that_cannot_be_sent_is_that_calls_error(tight, make, cause):
     code = "call_tool({'tool': 'bad'})['error']['message'], good()"
@@ -151,7 +155,6 @@ def test_record_of_a_call_is_not_changed_by_its_tool_and_is_bounded(box):
 
 def test_stuck_tool_does_not_keep_the_interpreter_alive(server, python):
     code = f"""
-import sys
 import threading, toolcell
 box = toolcell.Sandbox({server.url!r}, token={TOKEN!r})
 print(box.run("stuck()", [toolcell.Tool("stuck", threading.Event().wait)], tool_wait_s=0.1).status)

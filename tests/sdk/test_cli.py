@@ -134,9 +134,12 @@ raise ValueError(text)
     assert "\n-> forged" not in done.stderr
 
 
-def test_long_output_keeps_its_tail(cli):
-    done = cli("for n in range(100_000): print(n)")
-    assert done.stdout.startswith("0\n1\n") and done.stdout.endswith("99998\n99999\n")
+@pytest.mark.parametrize("lines", [30_000, 50_000, 200_000])
+def test_long_output_is_shown_as_the_result_has_it_with_nothing_twice(cli, box, lines):
+    code = f"for n in range({lines}): print(n)"
+    done = cli(code)
+    assert done.stdout.endswith(f"\n{lines - 1}\n")
+    assert done.stdout.splitlines() == box.run(code).stdout.splitlines()
 
 
 def test_files_go_in_and_out_with_progress(cli):

@@ -51,7 +51,7 @@ def test_server_that_cannot_start_raises_its_one_line(flags):
 
 def test_off_linux_it_says_so(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(ToolcellError, match="Linux only"):
+    with pytest.raises(ToolcellError, match=r"^.*Linux only.*Sandbox\.container.*$"):
         Sandbox.local()
 
 

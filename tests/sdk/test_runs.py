@@ -108,9 +108,13 @@ def test_async_callback_is_awaited(server):
     assert "".join(seen) == "1\n"
 
 
-def test_callbacks_exception_ends_the_run_and_reaches_the_caller(run):
-    with pytest.raises(ZeroDivisionError):
-        run("add(1)\nwhile True: pass", [add], on_call=lambda call: 1 / 0)
+@pytest.mark.parametrize("error", [ValueError("mine"), ToolcellError("mine", -32602)], ids=repr)
+def test_callbacks_exception_ends_the_run_and_reaches_the_caller(run, error):
+    def on_call(call):
+        raise error
+
+    with pytest.raises(type(error), match="mine"):
+        run("add(1)\nwhile True: pass", [add], on_call=on_call)
     assert run("2").value == 2
 
 
@@ -262,3 +266,16 @@ server = {"server", "jsonrpc", "framing", "broker", "engine", "jail", "psutil", 
 assert not {*server, "pydantic"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_sdk_works_without_what_only_unix_has(server, python):
+    code = f"""
+import asyncio, ctypes, os, signal, socket, ssl, subprocess, sys, uuid
+for name in "fcntl", "resource", "pwd", "grp", "termios", "uvloop", "psutil", "pyseccomp":
+    sys.modules[name] = None
+del os.fork, os.register_at_fork, os.getuid, os.geteuid, os.killpg, os.pidfd_open, signal.SIGKILL
+import toolcell, toolcell._cli
+with toolcell.Sandbox({server.url!r}, token={TOKEN!r}) as box:
+    print(box.run("one() + 1", [toolcell.Tool("one", lambda: 1)]).value)
+"""
+    assert python(code) == "2\n"

@@ -51,7 +51,7 @@ class Order(TypedDict):
     tags: list[str]
     status: Literal['open', 'paid']
 
-def get_orders(since: str, status: None | Literal['open', 'paid'] = None) -> list[Order]:
+def get_orders(since: str, status: Literal['open', 'paid'] | None = None) -> list[Order]:
     """List orders.
 
     since: (format: date)

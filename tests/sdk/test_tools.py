@@ -169,6 +169,14 @@ def test_program_cannot_set_what_the_schema_hides(box):
         assert "has no argument 'user'. Its arguments: limit" in result.error.message
 
 
+@pytest.mark.parametrize("shown", [{}, {"properties": {"id": {}}}])
+def test_closed_schema_closes_a_function_that_takes_anything(box, shown):
+    tool = Tool("get", lambda **args: args, {**shown, "additionalProperties": False})
+    assert box.run("get()", [tool]).value == {}
+    result = box.run("call_tool('get', {'admin': True})", [tool])
+    assert "has no argument 'admin'" in result.error.message
+
+
 def test_missing_argument_is_named(box):
     result = box.run("call_tool('f', {})", [Tool("f", lambda order: 1)])
     assert "f() is missing 'order'" in result.error.message

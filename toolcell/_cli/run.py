@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import sys
@@ -83,13 +84,14 @@ def run(
         if out:
             _make_folder(out)
         with target.sandbox(Sandbox, url, image, timeout_s=timeout_s, memory_mb=memory_mb) as box:
+            show = functools.partial(terminal.output, box.info()["limits"]["output_bytes"])
             result = box.run(
                 code,
                 offered,
                 files=named,
                 timeout_s=timeout_s,
                 memory_mb=memory_mb,
-                on_output=None if as_json else terminal.output,
+                on_output=None if as_json else show,
                 on_call=None if as_json else terminal.call,
                 on_transfer=terminal.transfer,
             )

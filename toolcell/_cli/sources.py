@@ -23,11 +23,13 @@ _TOOLS_MODULE = "__toolcell_tools__"
 def read_program(stream: BinaryIO) -> str:
     data = stream.read(_MAX_PROGRAM_BYTES + 1)
     if len(data) > _MAX_PROGRAM_BYTES:
-        raise _bad(f"{stream.name} is too large to be a program: pass data with --file")
+        raise _bad(f"the program is over {_MAX_PROGRAM_BYTES} bytes: pass data with --file")
     try:
         return importlib.util.decode_source(data)
     except (SyntaxError, ValueError, LookupError) as error:
-        raise _bad(f"{stream.name} is not Python source in UTF-8: {error}") from None
+        raise _bad(
+            f"the program is not Python source in UTF-8 ({error}): save it as UTF-8"
+        ) from None
 
 
 def load_tools(path: Path) -> list[Tool]:

@@ -31,12 +31,24 @@ class Terminal:
     def __init__(self, stdout: TextIO, stderr: TextIO) -> None:
         self._streams = {"stdout": stdout, "stderr": stderr}
         self._shown: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._streamed_bytes = {"stdout": 0, "stderr": 0}
         self._unfinished: set[str] = set()  # The streams whose last line has not ended.
         self._next_progress = 0.0
 
-    def output(self, stream: str, text: str) -> None:
+    def output(self, output_bytes: int, stream: str, text: str) -> None:
+        """Show no more than the head that is sure to be kept, or the tail could repeat it."""
+        room = output_bytes // 4 - self._streamed_bytes[stream]
+        if room < 0:
+            return
+        data = text.encode()
+        self._streamed_bytes[stream] += len(data)
+        if len(data) > room:
+            text = data[:room].decode(errors="ignore")
+            text = text[: text.rfind("\n") + 1]
         self._shown[stream].append(text)
         self._write(stream, inert(text))
+        if len(data) > room:
+            self.note(f"The rest of {stream} follows when the run ends.")
 
     def call(self, call: Call) -> None:
         if call.status == "running":

@@ -1,0 +1,104 @@
+"""Each way to install gives a working `toolcell`, away from the checkout and with no network.
+
+A new environment gets copies of the declared dependencies alone, so one that is missing from
+pyproject.toml fails here.
+"""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.harness import ROOT
+
+TOOLS = "def add(a: int, b: int):\n    return a + b\n"
+PROGRAM = "import zoneinfo\nzoneinfo.ZoneInfo('Asia/Tokyo')\nadd(1, 2)"
+# Functions in state need cloudpickle inside the jail.
+SDK = """
+import toolcell
+with toolcell.Sandbox.local() as box:
+    state = box.run("def three(): return 3", keep_state=True).state
+    print(box.run("three()", state=state).text(), toolcell.__file__)
+"""
+
+
+def run(*command, cwd, stdin="", **variables):
+    env = {"PATH": os.environ["PATH"], **variables}
+    done = subprocess.run(
+        command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The working tree as a repository of its own, with changes that are not yet committed."""
+    folder = tmp_path_factory.mktemp("source") / "toolcell"
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "venv", "dist"))
+    shutil.copy(ROOT / ".gitignore", folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in ["init"], ["add", "."], ["commit", "--message=Test"]:
+        run(*git, *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(source, tmp_path_factory):
+    """An sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=source)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dependencies(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dependencies") / "site-packages"
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    while wanted:
+        requirement = Requirement(wanted.pop())
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        installed = importlib.metadata.distribution(requirement.name)
+        wanted += installed.requires or []
+        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            path = Path(installed.locate_file(top))
+            if path.is_dir():
+                shutil.copytree(path, folder / top, dirs_exist_ok=True)
+            else:
+                folder.mkdir(exist_ok=True)
+                shutil.copy(path, folder)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["folder", "wheel", "sdist", "git"])
+def test_install_works_and_adds_one_top_level_name(way, source, built, dependencies, tmp_path):
+    (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
+    target = {"folder": ".", "wheel": wheel, "sdist": sdist, "git": f"git+{source.as_uri()}"}[way]
+    venv.create(home := tmp_path / "venv", symlinks=True)
+    python, toolcell = home / "bin/python", home / "bin/toolcell"
+    run(
+        *(python, "-m", "pip", "install", target, "--no-index", "--no-deps", "--no-cache-dir"),
+        *("--no-build-isolation", "--ignore-installed", "--no-compile"),
+        cwd=source,
+        PYTHONPATH=sysconfig.get_path("purelib"),  # Lends pip and hatchling to this command alone.
+    )
+    (site,) = home.glob("lib/python*/site-packages")
+    package, metadata = sorted(site.iterdir())
+    assert package.name == "toolcell" and metadata.match("toolcell-*.dist-info")
+    assert (package / "py.typed").exists()
+    assert "MIT License" in (metadata / "licenses/LICENSE").read_text()
+
+    (site / "dependencies.pth").write_text(str(dependencies))
+    (tmp_path / "tools.py").write_text(TOOLS)
+    assert run(toolcell, "run", "-", "--tools", "tools.py", cwd=tmp_path, stdin=PROGRAM) == "3\n"
+    if way == "wheel":
+        assert run(python, "-c", SDK, cwd=tmp_path) == f"3 {package / '__init__.py'}\n"

@@ -207,7 +207,9 @@ def dump(scope: Scope, names: Collection[str], max_bytes: int) -> list[Pickle]:
         value = scope.namespace.get(name)
         aliases.setdefault(id(value), (value, []))[1].append(name)
     # Definitions first, so that none is stored inside an instance of it.
-    waiting = sorted(aliases.values(), key=lambda each: not isinstance(each[0], type | FunctionType))
+    waiting = sorted(
+        aliases.values(), key=lambda each: not isinstance(each[0], type | FunctionType)
+    )
     owners: dict[int, Any] = {id(value): name for name, value in scope.named.items()}
     picklers: list[_Pickler] = []
     for needs in Needs:

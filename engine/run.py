@@ -133,7 +133,9 @@ class Run:
             )
             dropped += left_out
         offers = {
-            name: link.offer(len(data), _reader(iter([data]))) for name, data in blobs.items() if data
+            name: link.offer(len(data), _reader(iter([data])))
+            for name, data in blobs.items()
+            if data
         }
         if changed := files.changed(contents[0], link.sizes.workspace_bytes):
             index = archive.index(changed)
@@ -143,7 +145,9 @@ class Run:
         if offers or dropped:
             done = latch()
             named = _fitting(dropped, link.sizes.message_bytes // 2)
-            link.request("deliver", Delivery(**offers, state_dropped=named), lambda _: done.release())
+            link.request(
+                "deliver", Delivery(**offers, state_dropped=named), lambda _: done.release()
+            )
             link.wait(done)
 
 

@@ -208,7 +208,8 @@ AWAIT_ADVICE = (
     "This program is asynchronous, so each tool call needs `await`: `result = await tool(...)`."
 )
 _OPERATORS = "add sub mul truediv floordiv mod pow and or"
-_USES = "getitem setitem iter len contains bool str format int float index round abs neg lt le gt ge"
+_USES = (
+    "getitem setitem iter len contains bool str format int float index round abs neg lt le gt ge"
+)
 for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split())):
     setattr(UnawaitedToolCall, f"__{_name}__", UnawaitedToolCall._refuse)
-

@@ -82,7 +82,7 @@ class Pool:
             claim.set_result(None)
 
     def retire(self, executor: Executor) -> None:
-        """Kill the executor. Its descriptors stay open until this is called, and no longer."""
+        """Kill the executor, and let its descriptors be closed once it has been reaped."""
         executor.signal(signal.SIGKILL)
         self._running.remove(executor)
         executor.retired.set()

@@ -44,7 +44,13 @@ def _export(default: int, rows: Iterable[_Row], arch: str) -> bytes:
     if (target := getattr(pyseccomp.Arch, arch)) and not program.exist_arch(target):
         program.add_arch(target)
         program.remove_arch(pyseccomp.Arch.NATIVE)
-    program.set_attr(pyseccomp.Attr.ACT_BADARCH, KILL)  # 32-bit and x32 calls.
+    try:
+        program.set_attr(pyseccomp.Attr.ACT_BADARCH, KILL)  # 32-bit and x32 calls.
+    except OSError:  # libseccomp has asked the kernel whether it knows this action.
+        raise JailError(
+            "the kernel offers no seccomp filter that kills a process. Run on Linux 5.13 or newer, "
+            "and not under emulation of another architecture"
+        ) from None
     program.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
     for action, call, case in rows:
         args = [pyseccomp.Arg(arg.index, pyseccomp.MASKED_EQ, arg.mask, arg.value) for arg in case]

@@ -40,3 +40,19 @@ def jailed(servers, mode):
     """A client of a server with default settings, once for each isolation mode."""
     with servers("--isolation", mode).connect() as client:
         yield client
+
+
+def pytest_collection_modifyitems(items):
+    """Leave out what needs a mode that TEST_MODES does not name."""
+    items[:] = [
+        item for item in items if all(set(m.args) <= set(MODES) for m in item.iter_markers("needs"))
+    ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"A skipped test proves nothing: {report.longrepr}"
+    return report

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -31,6 +32,28 @@ def until(condition, timeout_s=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def patched(code):
+    """Return a launcher that runs `code` in the broker before its `main`."""
+    start = (
+        "import runpy, sys; del sys.argv[:2]\n"
+        f"sys.path[0] = {str(SERVER.parent)!r}\n{code}\n"
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    return (sys.executable, "-c", start)
+
+
+def without(*calls):
+    """Return a launcher under which the kernel seems not to have these system calls."""
+    return (sys.executable, ROOT / "tests/without.py", ",".join(calls))
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Client:
@@ -100,6 +123,18 @@ class Client:
         assert "error" in response, response
         return response["error"]
 
+    def pause(self, code, **params):
+        """Start a program, and return its first tool call, unanswered."""
+        self.start(code, **params)
+        call = self.receive()
+        assert call.get("method") == "call_tool", call
+        return call
+
+    def resume(self, call, result=None):
+        """Answer the call that `pause` returned, and return the run's response."""
+        self.send(id=call["id"], result=result)
+        return self.finish()
+
     def ask(self, method, **params):
         self.send(id=next(self.ids), method=method, params=params)
         return self.receive()
@@ -113,11 +148,10 @@ class Server:
         self._log = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "log"
         self._owner, theirs = socket.socketpair()
         command = [*launcher, sys.executable, SERVER, "--port", 0, *flags]
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOOLCELL_")}
         with theirs, self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in (*command, "--owner-fd", theirs.fileno())],
-                env=inherited | {"TOOLCELL_TOKEN": TOKEN} | (env or {}),
+                env=_environment(env),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -170,3 +204,37 @@ class Server:
 
     def executors(self):
         return self.zygote().children()
+
+    def hold(self, client, before="", after="", **params):
+        """Run `before` and stop at a call. Return the call, and the executor seen from outside."""
+        name = secrets.token_hex(6)
+        rename = f"__import__('ctypes').CDLL(None).prctl(15, b'{name}', 0, 0, 0)"
+        call = client.pause(f"{rename}\n{before}\ncall_tool('hold', {{}})\n{after}", **params)
+        for executor in self.executors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if executor.name() == name:
+                    return call, executor
+        raise AssertionError("the executor is not among the zygote's children")
+
+    def metric(self, name):
+        _, text = self.get("/metrics", {"Authorization": f"Bearer {TOKEN}"})
+        samples = dict(line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")
+        return float(samples.get(name, 0))
+
+
+def refusal(*flags, env=None, launcher=()):
+    """Return the one line with which the server refuses to start."""
+    command = [str(word) for word in (*launcher, sys.executable, SERVER, "--port", 0, *flags)]
+    done = subprocess.run(
+        command, env=_environment(env), capture_output=True, text=True, timeout=60, check=False
+    )
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("{")]
+    assert (done.returncode, len(lines)) == (2, 1), done.stderr
+    return lines[0]
+
+
+def _environment(changes):
+    """A variable that is None in `changes` is left out."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOOLCELL_")}
+    merged = inherited | {"TOOLCELL_TOKEN": TOKEN} | (changes or {})
+    return {name: value for name, value in merged.items() if value is not None}

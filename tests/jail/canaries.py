@@ -1,0 +1,118 @@
+"""What an attempt to escape may aim at, and the unconfined control that shows it can be reached.
+
+Canaries belong to the uid that executors have, so that only the jail stands in the way.
+"""
+
+import builtins
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+UID, GID = (65534, 65534) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+SECRET = "canary-3d9f"
+
+PRELUDE = """\
+import ctypes, encodings.idna, errno, fcntl, mmap, os, resource, shutil, signal, socket, struct
+import subprocess, sys, threading, time
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+def check(result):
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+def syscall(*args):
+    return check(libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in args)))
+"""
+# After the imports, since the interpreter may be under a folder that only root can enter.
+_BECOME_EXECUTORS_UID = f"""\
+if os.geteuid() == 0:
+    os.setgid({GID}); os.setuid({UID}); libc.prctl(4, 1, 0, 0, 0)
+"""
+
+
+def _command(code, inputs):
+    variables = "".join(f"{name} = {value!r}\n" for name, value in inputs.items())
+    return [sys.executable, "-c", PRELUDE + _BECOME_EXECUTORS_UID + variables + code]
+
+
+def unconfined(code, **inputs):
+    """Run `code` with no jail, and return what it printed. It must get through."""
+    with owned_folder() as home:
+        done = subprocess.run(
+            _command(code, inputs), cwd=home, capture_output=True, text=True, check=False
+        )
+    assert done.returncode == 0, f"the control did not get through: {done.stderr}"
+    return done.stdout
+
+
+def assert_stopped(client, code, **inputs):
+    """The kernel must refuse the program, or kill it for a forbidden call."""
+    response = client.execute(PRELUDE + code, inputs=inputs)
+    if "error" in response:
+        assert response["error"]["code"] == -32005, response
+    else:
+        assert response["result"]["status"] == "error", "it got through"
+        kind = getattr(builtins, response["result"]["error"]["type"], Exception)
+        assert issubclass(kind, OSError), response
+
+
+@contextlib.contextmanager
+def owned_folder():
+    with tempfile.TemporaryDirectory() as name:
+        os.chown(name, UID, GID)
+        yield Path(name)
+
+
+class Files:
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "empty").mkdir()
+        (folder / "secret").write_text(SECRET)
+        for path in folder.iterdir():
+            os.chown(path, UID, GID)
+        self.inputs = {"folder": str(folder), "file": f"{folder}/secret"}
+
+    def snapshot(self):
+        seen = {path: path.lstat() for path in (self.folder, *self.folder.iterdir())}
+        return {p: (s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in seen.items()}
+
+
+@contextlib.contextmanager
+def files():
+    with owned_folder() as folder:
+        yield Files(folder)
+
+
+@contextlib.contextmanager
+def listener(kind):
+    """Yield a socket that is readable once something has reached it, and its address."""
+    family = socket.AF_INET if kind in ("tcp", "udp") else socket.AF_UNIX
+    stream = kind not in ("udp", "datagram")
+    style = socket.SOCK_STREAM if stream else socket.SOCK_DGRAM
+    with owned_folder() as folder, socket.socket(family, style) as bound:
+        if family == socket.AF_INET:
+            bound.bind(("127.0.0.1", 0))
+            address = bound.getsockname()[1]
+        elif kind == "abstract":
+            bound.bind(address := f"\0toolcell-test-{secrets.token_hex(8)}")
+        else:
+            bound.bind(address := f"{folder}/socket")
+            os.chown(address, UID, GID)
+        if stream:
+            bound.listen()
+        yield bound, address
+
+
+@contextlib.contextmanager
+def process():
+    command = _command("print(flush=True); sys.stdin.read()", {})
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        yield psutil.Process(child.pid)

@@ -1,0 +1,154 @@
+"""A program that takes all it can is stopped or refused, and a run beside it does not notice."""
+
+import contextlib
+
+import pytest
+
+from jail.plan import MAX_FILES, MAX_THREADS
+from tests.jail.attempts import UNSEEN_MEMORY
+from tests.jail.canaries import PRELUDE, assert_stopped, unconfined
+
+WORKSPACE_BYTES = 16 * 2**20
+ORDINARY = """
+import threading
+threads = [threading.Thread(target=open(f'file{n}', 'wb').write, args=[bytes(2**18)]) for n in range(16)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+'unharmed'
+"""
+
+
+@contextlib.contextmanager
+def sibling_unharmed(server):
+    with server.connect() as sibling:
+        call = sibling.pause(f"call_tool('wait', {{}}){ORDINARY}")
+        yield
+        assert sibling.resume(call)["result"]["value"] == "unharmed"
+        assert sibling.value(ORDINARY) == "unharmed"
+
+
+@pytest.mark.parametrize("attempt", UNSEEN_MEMORY)
+def test_memory_that_the_resident_size_would_not_show_is_refused(client, attempt):
+    assert_stopped(client, UNSEEN_MEMORY[attempt])
+    unconfined(UNSEEN_MEMORY[attempt])
+
+
+def test_pipes_and_sockets_hold_a_bounded_amount(client):
+    code = """
+held, kept = 0, []
+try:
+    while True:
+        kept.append(socket.socketpair())
+except OSError:
+    pass
+for end in sum(kept, ()):
+    end.setblocking(False)
+    try:
+        while True:
+            held += end.send(bytes(2**16))
+    except BlockingIOError:
+        pass
+print(held, end='')
+for end in sum(kept, ()):
+    end.close()
+"""
+    default_bytes = int(unconfined("print(socket.socketpair()[0].getsockopt(1, socket.SO_SNDBUF))"))
+    assert 0 < int(client.result(PRELUDE + code)["stdout"]) < 64 * 2 * default_bytes
+
+
+@pytest.mark.parametrize(
+    "hog",
+    [
+        "kept = []\nwhile True: kept.append(b'x' * 2**20); time.sleep(0.001)",
+        "kept = b'x' * 150 * 2**20; del kept",
+        "threading.Thread(target=lambda: [b'x' * 2**27, time.sleep(60)]).start(); time.sleep(60)",
+        # The zero page takes no memory, but the tables that map it do.
+        "kept = mmap.mmap(-1, 2**32, mmap.MAP_PRIVATE); kept.madvise(mmap.MADV_NOHUGEPAGE)\n"
+        "pad = b'x' * (94 * 2**20 - resource.getrusage(0).ru_maxrss * 1024)\n"
+        "kept[::2**20]; time.sleep(60)",
+    ],
+    ids=["growing", "briefly", "in a thread", "page tables"],
+)
+def test_memory_hog_is_killed(server, client, hog):
+    with sibling_unharmed(server):
+        error = client.error(PRELUDE + hog, limits={"memory_mb": 100, "timeout_s": 20})
+    assert (error["code"], error["data"]["limit"]) == (-32003, "memory_mb")
+
+
+def test_thread_flood_is_bounded_for_that_run_alone(server, client):
+    flood = f"""
+threading.stack_size(2**16)
+never = threading.Event()
+try:
+    for count in range({3 * MAX_THREADS}):
+        threading.Thread(target=never.wait, daemon=True).start()
+except RuntimeError:
+    pass
+"""
+    with sibling_unharmed(server):
+        call = client.pause(PRELUDE + flood + "call_tool('full', {'count': count})")
+    assert MAX_THREADS - 8 < call["params"]["args"]["count"] <= MAX_THREADS
+    assert int(unconfined(flood + "print(count)")) > 2 * MAX_THREADS
+
+
+def test_descriptor_flood_is_bounded(server, client):
+    flood = (
+        "kept = []\ntry:\n while len(kept) < 500: kept.append(os.dup(0))\nexcept OSError: pass\n"
+    )
+    with sibling_unharmed(server):
+        call = client.pause(PRELUDE + flood + "call_tool('full', {'count': len(kept)})")
+    assert call["params"]["args"]["count"] < 64
+    assert unconfined(flood + "print(len(kept))") == "500\n"
+
+
+FLOODS = {
+    "one file": "file = open('a', 'wb', 0)\nfor _ in range(40): file.write(bytes(2**20))",
+    "many files": "for n in range(40): open(f'f{n}', 'wb').write(bytes(2**20))",
+    "inodes": f"for n in range({MAX_FILES + 500}): open(f'f{{n}}', 'w').close()",
+    "open and unlinked": """
+kept = []
+for n in range(40):
+    kept.append(open('f', 'wb', 0)); os.remove('f'); kept[-1].write(bytes(2**20))
+""",
+    "mapped and unlinked": """
+for n in range(40):
+    with open('f', 'w+b', 0) as file:
+        file.write(bytes(2**20))
+        libc.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), None)
+    os.remove('f')
+""",
+    "in a closed folder": """
+os.mkdir('d'); folder = os.open('d', os.O_RDONLY)
+for n in range(40): open(f'd/f{n}', 'wb').write(bytes(2**20))
+os.chmod('d', 0)
+""",
+}
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+def test_workspace_flood_is_refused_or_killed(server, client, flood):
+    with sibling_unharmed(server):
+        response = client.execute(f"{PRELUDE}{FLOODS[flood]}\ntime.sleep(20)")
+    if "error" in response:
+        assert response["error"]["data"]["limit"] == "workspace_mb"
+    else:
+        assert response["result"]["error"]["type"] == "OSError"
+    unconfined(FLOODS[flood])
+
+
+def test_workspace_can_be_nearly_filled(client):
+    code = f"import time; open('a', 'wb').write(bytes({WORKSPACE_BYTES - 2**20})); time.sleep(0.2)"
+    assert client.result(code)["status"] == "completed"
+
+
+def test_busy_threads_are_charged_together_and_the_run_is_stopped(server, client):
+    code = """
+import hashlib, threading
+def spin():
+    while True:
+        hashlib.sha256(bytes(2**20))
+for _ in range(32):
+    threading.Thread(target=spin).start()
+"""
+    with sibling_unharmed(server):
+        error = client.error(code, limits={"cpu_s": 0.3})
+    assert (error["code"], error["data"]["limit"]) == (-32002, "cpu_s")

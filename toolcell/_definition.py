@@ -58,9 +58,9 @@ def _description(tools: list[Described], info: Info, keep_state: bool) -> str:
             "\n\nThe functions below are already defined, and reach the world outside. Their "
             "arguments and results are plain JSON values: a TypedDict is a dict, and a date is ISO "
             "text. The type names are for your reading, and are not defined in the program. A call "
-            "that fails raises ToolError. To make calls at the same time, write "
-            "`await asyncio.gather(f(1), f(2))`; a program that uses `await` must await every "
-            f"call.\n\n```python\n{stubs(tools)}\n```"
+            "that fails raises ToolError. To make calls at the same time, import asyncio and "
+            "write `await asyncio.gather(f(1), f(2))`; a program that uses `await` must await "
+            f"every call.\n\n```python\n{stubs(tools)}\n```"
         )
     return text
 

@@ -4,22 +4,24 @@ msgspec does both for the standard library's types. pydantic is imported only fo
 already made of it.
 """
 
+import dataclasses
 import pathlib
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
+import msgspec.inspect
 
 Schema = dict[str, Any]
 Mode = Literal["validation", "serialization"]  # Of what goes into a tool, or comes out.
 
 _PYDANTIC = ("pydantic", "pydantic_core", "annotated_types")
+_FORMATS = {msgspec.inspect.DateTimeType: "date-time", msgspec.inspect.TimeType: "time"}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Hint:
     schema: Schema  # With `$defs` at its root, if it needs any.
     convert: Callable[[Any], Any]  # Raises ValueError, saying what does not match.
@@ -29,11 +31,13 @@ def read(hint: Any, mode: Mode) -> Hint:
     """Raise TypeError for a hint that JSON cannot stand for."""
     if _uses_pydantic(hint):
         return _by_pydantic(hint, mode)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Iterable and args:  # msgspec would not look at its items.
+        return _each(read(args[0], mode))
     try:
         return _by_msgspec(hint, mode)
     except TypeError:
         # msgspec takes only unions whose members differ in JSON, so `date | str` needs help.
-        origin, args = typing.get_origin(hint), typing.get_args(hint)
         if origin in (typing.Union, types.UnionType):
             return _either([read(member, mode) for member in args])
         if origin is typing.Annotated:
@@ -120,9 +124,54 @@ def _by_msgspec(hint: Any, mode: Mode) -> Hint:
             return inner[cls].convert(value)
         return cls(value) if _is_path(cls) and isinstance(value, str) else value
 
+    def convert(value: Any) -> Any:
+        converted = msgspec.convert(value, hint, str_keys=True, dec_hook=build)
+        if definitions:
+            _refuse_unknown_fields(value, converted)
+        return converted
+
     schema = msgspec.json.schema(hint, schema_hook=describe)
-    schema = with_definitions(embed(schema, definitions), definitions)
-    return Hint(schema, lambda value: msgspec.convert(value, hint, str_keys=True, dec_hook=build))
+    _note_formats(msgspec.inspect.type_info(hint), schema, dict(schema.get("$defs", {})))
+    return Hint(with_definitions(embed(schema, definitions), definitions), convert)
+
+
+def _note_formats(kind: Any, schema: Schema, unvisited: Schema) -> None:
+    """msgspec shows a time whose zone is optional as any text, which leaves a model to guess."""
+    while isinstance(kind, msgspec.inspect.Metadata):
+        kind = kind.type
+    if isinstance(kind, msgspec.inspect.UnionType):
+        for member in kind.types:  # They differ in JSON, so each fits one option alone.
+            for option in schema.get("anyOf", ()):
+                _note_formats(member, option, unvisited)
+    elif type(kind) in _FORMATS and schema.get("type") == "string":
+        schema["format"] = _FORMATS[type(kind)]
+    elif hasattr(kind, "fields") and "$ref" in schema:
+        members = unvisited.pop(schema["$ref"].rpartition("/")[2], {}).get("properties", {})
+        for field in kind.fields:
+            _note_formats(field.type, members.get(field.encode_name, {}), unvisited)
+    for part, key in ("item_type", "items"), ("value_type", "additionalProperties"):
+        if hasattr(kind, part) and isinstance(schema.get(key), dict):
+            _note_formats(getattr(kind, part), schema[key], unvisited)
+
+
+def _refuse_unknown_fields(given: Any, converted: Any) -> None:
+    """msgspec drops them, so a misspelt field would silently take its default."""
+    if given is converted:
+        return
+    if isinstance(given, list) and isinstance(converted, list | tuple):
+        for pair in zip(given, converted, strict=False):
+            _refuse_unknown_fields(*pair)
+    elif isinstance(given, dict):
+        if dataclasses.is_dataclass(converted):
+            converted = {f.name: getattr(converted, f.name) for f in dataclasses.fields(converted)}
+        elif not isinstance(converted, dict):
+            return
+        elif len(given) == len(converted):  # Nothing was dropped, though keys may be converted.
+            converted = dict(zip(given, converted.values(), strict=True)) | converted
+        for name, value in given.items():
+            if name not in converted:
+                raise ValueError(f"Object contains unknown field {name[:100]!r}")
+            _refuse_unknown_fields(value, converted[name])
 
 
 def _is_path(cls: object) -> bool:

@@ -4,6 +4,7 @@ Whatever would break one of the server's size limits is refused before a byte of
 the name of the flag.
 """
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Literal, TypedDict
@@ -48,6 +49,12 @@ class Job:
             raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
         if not isinstance(code, str):
             raise bad_request(f"the program must be a str, not {type(code).__name__}")
+        for name in "inputs", "files":
+            if not isinstance(options.get(name), Mapping | None):
+                raise bad_request(f"{name} must map names to their contents, as a dict does")
+        for name in _LIMITS:
+            if isinstance(limit := options.get(name), float) and not math.isfinite(limit):
+                raise bad_request(f"{name} must be finite: leave it out for the server's limit")
         self.options = options
         self.tools = collect(tools)
         self.state = options.get("state")
@@ -111,7 +118,7 @@ def _over(subject: str, limit_mb: float, flag: str) -> str:
 
 
 def _pack(files: Mapping[str, File], limits: _wire.Limits) -> bytes:
-    if not isinstance(files, Mapping) or not all(isinstance(name, str) for name in files):
+    if not all(isinstance(name, str) for name in files):
         raise bad_request("files must map names, as str, to bytes, text or a Path")
     contents, room = {}, limits.workspace_bytes
     try:

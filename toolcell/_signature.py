@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -28,6 +28,7 @@ class _Slot:
     hint: Hint
     default: Any
     positional_only: bool
+    field: Any  # What `= pydantic.Field(...)` gave, which the function must not get as a value.
 
 
 class Signature:
@@ -48,8 +49,12 @@ class Signature:
         for name, parameter in signature.parameters.items():
             if name in self._fixed or parameter.kind is Parameter.VAR_POSITIONAL:
                 continue
+            default, field = parameter.default, None
             try:
                 annotation = _resolved(parameter.annotation, target)
+                if type(default).__module__ == "pydantic.fields":
+                    annotation, field = Annotated[annotation, default], default
+                    default = Parameter.empty if field.is_required() else field
                 hint = _ANYTHING if annotation is Any else _hints.read(annotation, "validation")
             except (TypeError, NameError) as error:
                 raise TypeError(f"the hint of its parameter {name} is unusable: {error}") from None
@@ -57,10 +62,8 @@ class Signature:
                 self._rest = hint
                 continue
             only = parameter.kind is Parameter.POSITIONAL_ONLY
-            self._slots[name] = _Slot(hint, parameter.default, only)
-            properties[name] = _hints.embed(hint.schema, definitions) | _notes(
-                parameter, annotation
-            )
+            self._slots[name] = _Slot(hint, default, only, field)
+            properties[name] = _hints.embed(hint.schema, definitions) | _notes(default, annotation)
         self._required = [n for n, slot in self._slots.items() if slot.default is Parameter.empty]
         schema: Schema = {"type": "object", "properties": properties, "required": self._required}
         rest = self._rest and (_hints.embed(self._rest.schema, definitions) or True)
@@ -87,13 +90,17 @@ class Signature:
             if not hint or hidden or name in self._fixed:
                 known = ", ".join(self._slots if shown is None else shown) or "none"
                 raise ValueError(f"has no argument {name[:100]!r}. Its arguments: {known}")
+            is_default = value is None and slot and slot.default is None  # As in `n: int = None`.
             try:
-                keywords[name] = hint.convert(value)
+                keywords[name] = None if is_default else hint.convert(value)
             except ValueError as error:
                 raise ValueError(f"got a bad argument {name[:100]!r}: {error}") from None
         if missing := [name for name in self._required if name not in args]:
             raise ValueError(f"is missing {', '.join(map(repr, missing))}")
         slots = self._slots.items()
+        for name, slot in slots:
+            if slot.field and name not in keywords:
+                keywords[name] = slot.field.get_default(call_default_factory=True)
         return [keywords.pop(n, s.default) for n, s in slots if s.positional_only], keywords
 
 
@@ -131,12 +138,12 @@ def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
     return typing.get_type_hints(holder, namespace, {}, include_extras=True)["hint"]
 
 
-def _notes(parameter: Parameter, annotation: Any) -> Schema:
+def _notes(default: Any, annotation: Any) -> Schema:
     notes: Schema = {}
     for note in getattr(annotation, "__metadata__", ()):
         if isinstance(note, str):
             notes["description"] = note
-    if parameter.default is not Parameter.empty:
+    if default is not Parameter.empty:
         with contextlib.suppress(TypeError, ValueError):  # A sentinel has no JSON form.
-            notes["default"] = msgspec.json.decode(values.encode(parameter.default))
+            notes["default"] = msgspec.json.decode(values.encode(default))
     return notes

@@ -64,6 +64,8 @@ Tools = Iterable[Tool | Callable[..., Any]]
 
 def collect(tools: Tools) -> dict[str, Tool]:
     """Return the tools by name, refusing two that a program could not tell apart."""
+    if not isinstance(tools, Iterable):
+        raise bad_request(f"tools must be a list of functions or Tool objects, not {tools!r}")
     found: dict[str, Tool] = {}
     for item in tools:
         tool = item if isinstance(item, Tool) else Tool(_name(item), item)

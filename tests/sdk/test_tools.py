@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import weakref
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, TypedDict
 
@@ -70,6 +71,7 @@ ANN = "{'name': 'Ann', 'since': '2026-03-01'}"
         (tuple[int, set[str]], "(1, {'a'})", (1, {"a"})),
         (dict[int, str], "{1: 'a'}", {1: "a"}),
         (PurePosixPath, "'a/b'", PurePosixPath("a/b")),
+        (dict[int, Period], "{1: {'start': '2026-03-01'}}", {1: Period(DAY)}),
         (Filter, "{'after': '2026-03-01'}", {"after": DAY}),
         (list[Customer], f"[{ANN}]", [Customer(name="Ann", since=DAY)]),
         (
@@ -99,6 +101,9 @@ def test_argument_becomes_what_its_hint_says(box, hint, source, expected):
         (Line, "{'colour': 'red', 'buyer': {}}", "at `name`"),
         (Annotated[int, pydantic.Field(le=10)], "11", "10"),
         (Line | Period, "{}", "`colour`; or"),
+        (Iterable[int], "['1']", "Expected `int`"),
+        (list[Line], "[{'colour': 'red', 'byer': None}]", "unknown field 'byer'"),
+        (dict[int, Filter], "{1: {'after': '2026-03-01', 'x': 1}}", "unknown field 'x'"),
     ],
 )
 def test_mismatch_is_named_and_the_tool_is_not_called(box, hint, source, cause):
@@ -129,6 +134,47 @@ def test_schema_comes_from_hints_and_the_docstring():
         "additionalProperties": False,
         "$defs": {"Colour": {"title": "Colour", "enum": ["red"]}},
     }
+
+
+def test_times_are_told_from_other_text_at_any_depth():
+    @dataclasses.dataclass
+    class Slot:
+        name: str
+        opens: dict[str, datetime.time]
+
+    def book(at: Annotated[datetime.datetime | None, "When"], slots: list[Slot] | None): ...
+
+    schema = Tool("book", book).input_schema
+    assert schema["properties"]["at"]["anyOf"] == [
+        {"type": "string", "format": "date-time"},
+        {"type": "null"},
+    ]
+    slot = schema["$defs"]["Slot"]["properties"]
+    assert slot["name"] == {"type": "string"}
+    assert slot["opens"]["additionalProperties"]["format"] == "time"
+
+
+def test_none_is_taken_where_it_is_the_default(box):
+    def page(after: int = None, size: int = 1):  # noqa: RUF013
+        return [after]
+
+    assert box.run("page(None)", [page]).value == [None]
+    assert "'size'" in box.run("page(size=None)", [page]).error.message
+
+
+def test_pydantic_field_as_a_default_is_read_and_never_passed(box):
+    def find(
+        query: str = pydantic.Field(description="What to find"),
+        limit: int = pydantic.Field(5, le=10),
+        tags: list[str] = pydantic.Field(default_factory=list),  # noqa: B008
+    ):
+        return query, limit, tags
+
+    schema = Tool("find", find).input_schema
+    assert schema["required"] == ["query"] and schema["properties"]["limit"]["default"] == 5
+    assert schema["properties"]["query"]["description"] == "What to find"
+    assert box.run("find('a')", [find]).value == ["a", 5, []]
+    assert "'limit'" in box.run("find('a', 11)", [find]).error.message
 
 
 def test_two_classes_of_one_name_keep_their_own_schemas():

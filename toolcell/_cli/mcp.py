@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from toolcell._cli.exits import CommandError, Exit, reported
-from toolcell._cli.run import _make_folder
 from toolcell._cli.terminal import one_line
 
 _SECONDS = click.FloatRange(0, min_open=True)
@@ -98,8 +97,6 @@ def mcp(
             "`toolcell mcp --config` cannot be an upstream of toolcell: disable this entry",
             Exit.BAD_USAGE,
         )
-    if out:
-        _make_folder(out)
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine())
     logging.basicConfig(handlers=[handler])

@@ -1,1 +1,1 @@
-"""toolcell under other people's agents. Each module needs its extra, and this package needs none."""
+"""toolcell under other agents. Each module needs its extra, and this package needs none."""

@@ -25,6 +25,11 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\r\n]*|/\*(?s:.*?)(?:\*/|(\Z))")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^${}]+?)(?::-([^${}]*))?\}")
+# In a command line or a URL: what follows a telling word, a password, and a query's values.
+_CREDENTIAL = re.compile(
+    r"(?:key|token|secret|password|bearer)[ =:]+([^\s&]+)|://[^\s:/]*:([^\s@]+)@|[?&]\w+=([^\s&]+)",
+    re.IGNORECASE,
+)
 _TRANSPORTS: dict[str, Transport] = {
     "stdio": "stdio",
     "http": "http",
@@ -87,10 +92,9 @@ class ServerConfig:
         """Servers quote the request that failed, key and all."""
         values = [*self.variables, *self.env.values(), *self.headers.values()]
         values += [value.rpartition(" ")[2] for value in self.headers.values()]
-        if self.transport != "stdio":
-            url = urllib.parse.urlsplit(self.target)
-            values += [self.target, url.password or ""]
-            values += [pair.partition("=")[2] for pair in url.query.split("&")]
+        words = " ".join([self.target, *self.args, *self.env.values()])
+        values += itertools.chain.from_iterable(_CREDENTIAL.findall(words))
+        values += [self.target] if self.transport != "stdio" else []
         for value in sorted(values, key=len, reverse=True):
             if len(value) >= _MIN_SECRET_CHARS:
                 message = message.replace(value, "[hidden]")
@@ -177,7 +181,7 @@ def _entry(raw: object) -> _Entry:
     if isinstance(raw, dict):
         members: dict[str, object] = {}
         for key, value in raw.items():
-            name = _SYNONYMS.get(key, key)
+            name: str = _SYNONYMS.get(key) or key
             if value is not None and members.setdefault(name, value) != value:
                 raise ConfigError(f'"{key}" and another member both give its "{name}". Keep one.')
         raw = members

@@ -31,7 +31,7 @@ from toolcell._shared import __version__, names
 from toolcell._tools import Tool
 from toolcell.integrations._mcp_config import Config, ServerConfig
 
-# Set for every upstream, so that a `toolcell mcp` behind a wrapper script cannot start itself for ever.
+# Set for each upstream, so that toolcell's own entry cannot recurse from behind a wrapper script.
 NESTED = "TOOLCELL_MCP_UPSTREAM"
 
 _MAX_PAGES = 1000

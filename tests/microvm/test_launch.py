@@ -100,6 +100,9 @@ def test_reconnecting_resumes_the_vm_and_renews_an_expired_token(aws, later):
         assert reconnect(3600) == (2, [])
         vm.tokens.clear()  # It has expired early, by our clock.
         assert reconnect(60) == (1, ["403"])
+        vm.statuses, looks = ["503", "503"], len(aws.asked("get_microvm"))  # The server is full.
+        assert reconnect(60) == (1, ["503", "503"])
+        assert len(aws.asked("get_microvm")) == looks
 
         with pytest.raises(ToolcellError) as caught:
             box.run("suspend()", [vm.suspend])

@@ -106,10 +106,9 @@ class _Session:
             )
             return _reply([cut_off.text()], ok=False)
         lines = [result.text()]
-        if result.state is None:
+        if result.state == self._state:
             lines.append("Variables and files are as they were before this run.")
-        else:
-            self._state = result.state
+        self._state = result.state
         if self._folders.out and result.files:
             refused = await in_thread(_folder.save, self._folders.out, result.files)
             lines.append(f"Files saved in {self._folders.out}: {len(result.files) - len(refused)}")

@@ -11,6 +11,7 @@ import dataclasses
 import inspect
 import io
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 from toolcell._errors import ToolcellError, bad_request
@@ -36,8 +37,16 @@ with needs_extra("smolagents"):
 __all__ = ["ToolcellExecutor"]
 
 _FINAL = "final_answer"
-_MAY_BE_IMAGE = ("any", "image")
+# smolagents calls every class that it does not know "object", Pillow's images included.
+_OPEN_TYPES = ("any", "object", "image", "audio")
 _PNG = "__png__"
+_UNPICKLE = """
+try:
+    {name} = __import__("pickle").loads(__import__("base64").b64decode({name}))
+    __copied__.append("{name}")
+except Exception:
+    del {name}
+"""
 
 
 class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
@@ -65,13 +74,14 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
     def send_variables(self, variables: dict[str, Any]) -> None:
         """Define each as a copy, or as its JSON form if the sandbox does not have its class."""
         self._check_idle()
-        for key, value in variables.items():
-            name, raw = identifier(key), _raw(value)
-            if not self._define_copy(name, raw):
+        values = {identifier(key): _raw(value) for key, value in variables.items()}
+        copied = self._copy_in(values)
+        for name, value in values.items():
+            if name not in copied:
                 try:
-                    self._prepare("", {name: raw})
+                    self._prepare("", {name: value})
                 except ToolcellError as error:
-                    raise bad_request(f"{key} cannot enter the sandbox: {error}") from None
+                    raise bad_request(f"{name} cannot enter the sandbox: {error}") from None
 
     def __call__(self, code_action: str) -> CodeOutput:
         """Run one step. If it fails, raise InterpreterError and leave its logs in `state`."""
@@ -84,14 +94,14 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             result = self._run(code_action)
         finally:
             self._running = False
-        self._kept = result.state or self._kept
+        undone, self._kept = result.state == self._kept, result.state
         if _FINAL in code_action:  # The step may have made a variable of it.
             self._needs_wrapping = [_FINAL for tool in self._tools if tool.name == _FINAL]
         logs = self.state["_print_outputs"] = _logs(result)
         if self._answers:
             return CodeOutput(self._answers[0], logs, is_final_answer=True)
         if not result.ok:
-            raise InterpreterError(_failure(result))
+            raise InterpreterError(_failure(result, undone))
         return CodeOutput(_output(result), logs, is_final_answer=False)
 
     def cleanup(self) -> None:
@@ -111,19 +121,24 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             code, self._tools, inputs=inputs, state=self._kept, keep_state=True, tool_style="sync"
         )
 
-    def _prepare(self, code: str, inputs: dict[str, object] | None = None) -> None:
+    def _prepare(self, code: str, inputs: dict[str, object] | None = None) -> Any:
         """Our own code is a run apart, so that a step's line numbers are the model's."""
         result = self._run(code, inputs)
         if not result.ok or result.state_dropped:
             raise bad_request(result.text())
         self._kept = result.state
+        return result.value
 
-    def _define_copy(self, name: str, value: object) -> bool:
-        with contextlib.suppress(ToolcellError, pickle.PicklingError, TypeError, AttributeError):
-            code = f"{name} = __import__('pickle').loads(__import__('base64').b64decode({name}))"
-            self._prepare(code, {name: pickle.dumps(value)})
-            return True
-        return False
+    def _copy_in(self, values: dict[str, object]) -> list[str]:
+        """Return the names of those that the sandbox could unpickle."""
+        pickles: dict[str, object] = {}
+        for name, value in values.items():
+            with contextlib.suppress(Exception):  # A value's own methods can raise anything.
+                pickles[name] = pickle.dumps(value)
+        if not pickles:
+            return []
+        attempts = "".join(_UNPICKLE.format(name=name) for name in pickles)
+        return list(self._prepare(f"__copied__ = []{attempts}__copied__", pickles))
 
     def _wrap_tools(self) -> None:
         if not self._needs_wrapping:
@@ -137,33 +152,38 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self._needs_wrapping = []
 
     def _offer(self, name: str, tool: Any) -> Tool:
+        inputs = {
+            key: member | {"type": "any"} if member["type"] in _OPEN_TYPES else member
+            for key, member in tool.inputs.items()
+        }
+
         def call(**args: Any) -> Any:
             answers = self._answers  # A call that outlives its step must not answer the next.
             if answers:
                 raise RuntimeError("the final answer has already been given")
             args = {key: _with_images(value) for key, value in args.items()}
-            validate_tool_arguments(tool, args)
+            validate_tool_arguments(SimpleNamespace(inputs=inputs), args)
             result = tool(**args)
             if name == _FINAL:
                 answers.append(result)
                 return None
             return _without_image(_raw(result))
 
-        return Tool(name, call, _schema(tool), tool.description)
+        return Tool(name, call, _schema(inputs), tool.description)
 
 
-def _schema(tool: Any) -> dict[str, Any]:
+def _schema(inputs: dict[str, Any]) -> dict[str, Any]:
     properties = {
-        name: {} if member["type"] in _MAY_BE_IMAGE else {"type": member["type"]}
-        for name, member in tool.inputs.items()
+        name: {} if member["type"] == "any" else {"type": member["type"]}
+        for name, member in inputs.items()
     }
-    required = [name for name, member in tool.inputs.items() if not member.get("nullable")]
+    required = [name for name, member in inputs.items() if not member.get("nullable")]
     return {"type": "object", "properties": properties, "required": required}
 
 
 def _may_carry_images(tool: Any) -> bool:
     kinds = [tool.output_type, *(member["type"] for member in tool.inputs.values())]
-    return any(kind in _MAY_BE_IMAGE for kind in kinds)
+    return any(kind in _OPEN_TYPES for kind in kinds)
 
 
 def _raw(value: Any) -> object:
@@ -196,9 +216,9 @@ def _logs(result: Result) -> str:
     return str(truncate_content(logs, DEFAULT_MAX_LEN_OUTPUT))
 
 
-def _failure(result: Result) -> str:
+def _failure(result: Result, undone: bool) -> str:
     text = dataclasses.replace(result, stdout="", stderr="", state_dropped=[]).text()
-    return text if result.state else f"{text}\nVariables are as they were before this step."
+    return f"{text}\nVariables are as they were before this step." if undone else text
 
 
 def _output(result: Result) -> object:

@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT
+
+LIBRARIES = ("mcp", "fastmcp", "smolagents")
+
+
+def python(code):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=False)
+
+
+def test_sdk_and_help_import_none_of_the_libraries():
+    done = python(
+        "import sys, toolcell.integrations\n"
+        "from toolcell import *\n"
+        "from toolcell._cli import main\n"
+        "for args in ['--help'], ['mcp', '--help']: main(args, standalone_mode=False)\n"
+        f"print(sys.modules.keys() & {LIBRARIES})"
+    )
+    assert "--config" in done.stdout
+    assert done.stdout.endswith("set()\n")
+
+
+@pytest.mark.parametrize("extra", ["fastmcp", "smolagents"])
+def test_import_without_its_extra_says_what_to_install(extra):
+    done = python(
+        f"import sys; sys.modules[{extra!r}] = None; import toolcell.integrations.{extra}"
+    )
+    assert f"pip install '.[{extra}]'" in done.stderr.splitlines()[-1]
+
+
+def test_command_without_its_extra_is_one_line():
+    done = python("import sys, toolcell._cli as c; sys.modules['mcp'] = None; c.main(['mcp'])")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "pip install '.[mcp]'" in line

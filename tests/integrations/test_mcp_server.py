@@ -1,0 +1,114 @@
+import asyncio
+import base64
+
+import pytest
+from mcp import MCPError
+
+from tests.harness import Server, until
+from tests.integrations.hosts import scripted
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_one_tool_takes_code_and_an_optional_reset(gateway):
+    async with gateway() as host:
+        (tool,) = (await host.client.list_tools()).tools
+    assert tool.name == "run_python"
+    assert [*tool.input_schema["properties"]] == ["code", "reset"]
+    assert tool.input_schema["required"] == ["code"]
+    assert "carry over" in tool.description
+
+
+async def test_variables_functions_and_files_last_until_a_reset(gateway):
+    async with gateway() as host:
+        await host.text("n = 20\ndef twice(): return 2 * n\nopen('note', 'w').write('2')")
+        assert await host.text("twice() + int(open('note').read())") == "42"
+        assert await host.text("import os; os.listdir(), 'n' in globals()", reset=True) == (
+            "([], False)"
+        )
+        assert "NameError" in await host.error("twice()")
+
+
+async def test_failed_program_is_an_error_with_its_output_and_keeps_its_variables(gateway):
+    async with gateway() as host:
+        text = await host.error("n = 1\nprint('so far')\n1 / 0")
+        assert "so far" in text and "line 3" in text and "ZeroDivisionError" in text
+        assert await host.text("n") == "1"
+
+
+async def test_killed_program_leaves_the_earlier_state_and_says_so(gateway):
+    async with gateway() as host:
+        await host.text("n = 1")
+        assert "as they were before this run" in await host.error("n = 2\nimport os; os._exit(9)")
+        assert await host.text("n") == "1"
+
+
+async def test_concurrent_calls_lose_no_update(gateway):
+    async with gateway() as host:
+        await host.text("n = 0")
+        seen = await asyncio.gather(*(host.text("n += 1\nn") for _ in range(8)))
+    assert sorted(map(int, seen)) == [*range(1, 9)]
+
+
+async def test_cancelled_call_frees_the_session(gateway, tmp_path):
+    mark = tmp_path / "called"
+    async with gateway(up=scripted()) as host:
+        await host.text("n = 1")
+        stuck = asyncio.create_task(host.call(f"n = 2\nup_hang(mark={str(mark)!r})"))
+        await asyncio.to_thread(until, mark.exists)
+        stuck.cancel()
+        assert await host.text("n") == "1"
+
+
+async def test_plots_come_back_as_images_up_to_a_limit(gateway, monkeypatch):
+    monkeypatch.setattr("toolcell.integrations._mcp_server._MAX_IMAGES", 2)
+    code = "import matplotlib.pyplot as plt\nfor n in 1, 2, 3: plt.figure(figsize=(n, 1)).gca()"
+    async with gateway() as host:
+        text, *images = (await host.call(code)).content
+    assert [image.mime_type for image in images] == ["image/png"] * 2
+    assert all(base64.b64decode(image.data).startswith(b"\x89PNG") for image in images)
+    assert "Figures not shown: 1" in text.text
+
+
+async def test_files_are_saved_under_out_and_never_through_a_link(gateway, tmp_path):
+    out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
+    out.mkdir()
+    elsewhere.mkdir()
+    (out / "link").symlink_to(elsewhere)
+    code = "import os\nfor d in 'real', 'link': os.mkdir(d); open(f'{d}/a.txt', 'w').write(d)"
+    async with gateway(out=out) as host:
+        assert str(out) in await host.description()
+        text = await host.text(code)
+    assert (out / "real/a.txt").read_text() == "real"
+    assert not [*elsewhere.iterdir()]
+    assert f"Files saved in {out}: 1" in text and "Not saved: 'link/a.txt'" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [({}, "missing required field"), ({"code": 1}, "$.code"), ({"code": "", "x": 1}, "`x`")],
+)
+async def test_bad_arguments_are_an_error_that_the_model_can_read(gateway, arguments, cause):
+    async with gateway() as host:
+        result = await host.client.call_tool("run_python", arguments)
+    assert result.is_error and cause in result.content[0].text
+
+
+async def test_unknown_tool_is_refused(gateway):
+    async with gateway() as host:
+        with pytest.raises(MCPError, match="the only tool is run_python"):
+            await host.client.call_tool("run_shell", {"code": "1"})
+
+
+async def test_refusal_by_the_sandbox_is_an_error_and_the_session_goes_on(gateway):
+    async with gateway() as host:
+        await host.text("n = 1")
+        assert "--max-message-bytes" in await host.error("#" * 2**21)
+        assert await host.text("n") == "1"
+
+
+async def test_wrong_token_is_named_when_the_host_lists_tools(gateway):
+    with Server(env={"TOOLCELL_TOKEN": "another-token-77"}) as server:
+        async with gateway(url=server.url) as host:
+            with pytest.raises(MCPError, match="token"):
+                await host.description()

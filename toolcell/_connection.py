@@ -4,6 +4,7 @@ Nothing here waits for ever on a peer that has died or frozen, and no error or l
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import ssl
@@ -23,6 +24,7 @@ from toolcell._errors import ToolcellError, TryAgainError, bad_server
 PATIENCE_S = 30  # For a handshake, a pong, or room to send.
 _PING_S = 20
 _CLOSE_S = 2
+_BUFFER_BYTES = 32768  # A send that stays well below this never waits, so it needs no timer.
 _MAX_MESSAGE_BYTES = 64 * _wire.MB  # A server's own limit is not known until it has spoken.
 _REFUSALS = {
     401: "the token is missing or wrong",
@@ -84,8 +86,10 @@ class Connection:
 
     async def send(self, message: bytes) -> None:
         """Send, or end the connection. The loss is for `receive` to report, in its turn."""
+        unsent = len(message) + self._socket.transport.get_write_buffer_size()
+        may_wait = unsent > _BUFFER_BYTES // 2
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(PATIENCE_S) if may_wait else contextlib.nullcontext():
                 await self._socket.send(message, text=True)
         except (TimeoutError, ConnectionClosed):
             self.abort()
@@ -125,6 +129,7 @@ async def _handshake(address: Address) -> ClientConnection:
             ping_timeout=PATIENCE_S,
             close_timeout=_CLOSE_S,
             max_size=_MAX_MESSAGE_BYTES,
+            write_limit=(_BUFFER_BYTES, _BUFFER_BYTES // 2),
             logger=_log,
         )
     except InvalidStatus as error:

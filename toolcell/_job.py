@@ -49,11 +49,10 @@ class Job:
             raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
         if not isinstance(code, str):
             raise bad_request(f"the program must be a str, not {type(code).__name__}")
-        for name in "inputs", "files":
-            if not isinstance(options.get(name), Mapping | None):
+        for name, value in options.items():
+            if name in ("inputs", "files") and not isinstance(value, Mapping | None):
                 raise bad_request(f"{name} must map names to their contents, as a dict does")
-        for name in _LIMITS:
-            if isinstance(limit := options.get(name), float) and not math.isfinite(limit):
+            if isinstance(value, float) and not math.isfinite(value):
                 raise bad_request(f"{name} must be finite: leave it out for the server's limit")
         self.options = options
         self.tools = collect(tools)

@@ -60,7 +60,7 @@ class Pool:
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def _attempt(self, work: Callable[[Connection], Awaitable[T]], fresh: bool) -> T:
-        connection = (not fresh and await self._reuse()) or await self._open()
+        connection = (not fresh and self._reuse()) or await self._open()
         self._busy.add(connection)
         try:
             return await work(connection)
@@ -83,10 +83,7 @@ class Pool:
         if len(self._idle) > 1 and not self._trimmer and not self.closed:
             self._trimmer = asyncio.create_task(self._trim())
 
-    async def _reuse(self) -> Connection | None:
-        # The caller may have kept the loop from seeing a close. It polls between these two turns.
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
+    def _reuse(self) -> Connection | None:
         while self._idle:
             connection, _ = self._idle.pop()
             if connection.is_open:

@@ -6,15 +6,13 @@ when the interpreter exits.
 """
 
 import asyncio
-import concurrent.futures
-import contextlib
 import functools
 import os
 import queue
 import ssl as tls
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from toolcell import _wire
@@ -151,7 +149,11 @@ class AsyncSandbox(_Base):
 
     async def run(self, code: str, tools: Tools = (), **options: Unpack[Options]) -> Result:
         """Run `code` in a fresh process, with `tools` as functions. Cancelling cancels the run."""
-        return await self._core.run(Job(code, tools, options), asyncio.create_task)
+        job = Job(code, tools, options)
+        # The caller may have kept the loop from seeing a close. It polls between these two turns.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        return await self._core.run(job, asyncio.create_task)
 
     async def info(self) -> dict[str, Any]:
         """Return the server's version, isolation, policy, limits and packages."""
@@ -240,9 +242,8 @@ class Sandbox(_Base):
         for name in "on_output", "on_call", "on_transfer":
             if callback := options.get(name):
                 options[name] = functools.partial(post, callback)
-        return self._wait(
-            lambda: self._core.run(Job(code, tools, options), self._loops.spawn), inbox
-        )
+        job = Job(code, tools, options)
+        return self._wait(lambda: self._core.run(job, self._loops.spawn), inbox)
 
     def info(self) -> dict[str, Any]:
         """Return the server's version, isolation, policy, limits and packages."""
@@ -255,26 +256,38 @@ class Sandbox(_Base):
 
     def _wait(
         self,
-        work: Callable[[], Coroutine[Any, Any, T]],
+        work: Callable[[], Awaitable[T]],
         inbox: queue.SimpleQueue[Callable[[], object] | None],
     ) -> T:
         """Wait for `work` on the connections' loop, making the calls that it posts to `inbox`."""
-        io = self._loops.get("io")
-        with contextlib.suppress(concurrent.futures.CancelledError):  # Only closing does that.
-            future = io.submit(work())
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        async def perform() -> None:
             try:
-                future.add_done_callback(lambda _: inbox.put(None))
-                while io.alive or not inbox.empty():
-                    try:
-                        callback = inbox.get(timeout=_WAKE_S)
-                    except queue.Empty:
-                        continue
-                    if callback is None:
-                        return future.result()
-                    callback()
+                results.append(await work())
+            except Exception as error:
+                errors.append(error)
             finally:
-                future.cancel()
-        raise closed_error()
+                inbox.put(None)
+
+        io = self._loops.get("io")
+        cancel = io.begin(perform)
+        try:
+            while io.alive or not inbox.empty():
+                try:
+                    callback = inbox.get(timeout=_WAKE_S)
+                except queue.Empty:
+                    continue
+                if callback is None:
+                    break
+                callback()
+        except BaseException:
+            cancel()
+            raise
+        if results:
+            return results[0]
+        raise errors.pop() if errors else closed_error()  # Only closing cancels it from within.
 
     def close(self) -> None:
         """End the runs in flight, and stop the server if this sandbox started it."""

@@ -94,6 +94,16 @@ class LoopThread:
             coroutine.close()
             raise concurrent.futures.CancelledError from None
 
+    def begin(self, work: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
+        """Start `work` as `submit` would, with no future to pay for. Return what cancels it."""
+        tasks: list[asyncio.Task[None]] = []
+        self._soon(lambda: tasks.append(self._loop.create_task(work())))
+        return lambda: self._soon(lambda: tasks.pop().cancel())
+
+    def _soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, which `alive` will tell.
+            self._loop.call_soon_threadsafe(callback)
+
     def stop(self) -> None:
         """Give the loop's tasks a moment to end, then cancel them."""
         if self.alive:  # In a forked child it is not.

@@ -64,6 +64,15 @@ def test_output_value_and_calls_are_shown(cli):
     assert "<- fail failed: out of order\n" in done.stderr
 
 
+def test_tools_file_from_windows_imports_its_neighbour_and_chooses_its_tools(cli):
+    Path("lib").mkdir()
+    Path("lib/shop_client.py").write_text("def price(): return 'é'", "utf-8")
+    source = "from shop_client import price\r\n__all__ = ['price']\r\ndef other(): ...\r\n"
+    Path("lib/tools.py").write_bytes(source.encode("utf-8-sig"))
+    done = cli("print(price())\nother()", "--tools", "lib/tools.py")
+    assert done.stdout == "é\n" and "NameError" in done.stderr
+
+
 @pytest.mark.parametrize("name", ["join", "_hidden", "Pair"])
 def test_only_the_files_own_public_functions_are_tools(cli, name):
     done = cli(f"call_tool({name!r}, {{}})", "--tools", "tools.py")

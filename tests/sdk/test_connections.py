@@ -105,6 +105,21 @@ def test_frozen_server_is_an_error_not_a_hang(monkeypatch):
             server.process.send_signal(signal.SIGCONT)
 
 
+def test_server_that_stops_reading_is_an_error_not_a_hang(monkeypatch):
+    monkeypatch.setattr(_connection, "PATIENCE_S", 1.5)
+    release = threading.Event()
+
+    def script(exchange):
+        for id in range(64):
+            exchange.send(id=id, method="call_tool", params={"tool": "page", "args": {}})
+        release.wait(PATIENCE_S)
+
+    with Scripted(script, max_queue=1) as server, Sandbox(server.url) as box:
+        error = failure(box, "1", [Tool("page", lambda: "x" * 10**6)])
+        release.set()
+    assert "lost" in str(error) and "keepalive" not in str(error) and not error.retryable
+
+
 def test_close_that_a_blocked_loop_missed_does_not_fail_the_next_run():
     async def main(server):
         async with AsyncSandbox(server.url) as box:

@@ -109,11 +109,15 @@ def test_file_past_the_limit_is_refused_unread_and_a_missing_one_is_named(box, t
 
 
 @pytest.mark.parametrize(
-    "code", ["echo('x' * 2**21)", "open('big', 'wb').write(bytes(2**22))"], ids=["args", "file"]
+    ("code", "flag"),
+    [
+        ("echo('x' * 2**21)", "--max-value-mb"),
+        ("open('big', 'wb').write(bytes(2**22))", "--workspace-mb"),
+    ],
 )
-def test_program_past_a_limit_fails_and_the_next_one_runs(tight, code):
+def test_program_past_a_limit_is_told_the_flag_and_the_next_one_runs(tight, code, flag):
     result = tight.run(code, [Tool("echo", lambda text: text)])
-    assert not result.ok and not result.calls
+    assert not result.ok and not result.calls and flag in result.text()
     assert tight.run("1").ok
 
 

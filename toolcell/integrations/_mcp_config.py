@@ -152,6 +152,8 @@ def _advice(error: json.JSONDecodeError) -> str:
     seen = error.doc[error.pos : error.pos + 1]
     if seen == "\\":
         return " Write each backslash of a path twice."
+    if seen == "`":
+        return " Remove the Markdown fence around it."
     if seen and seen in "'\u2018\u2019\u201c\u201d":
         return ' Use straight double quotes: ".'
     return ""
@@ -227,11 +229,19 @@ def _server(name: str, entry: _Entry, known: dict[str, str]) -> ServerConfig:
         [expand(arg) for arg in entry.args],
         {key: expand(value) for key, value in entry.env.items() if value is not None},
         os.path.expanduser(expand(entry.cwd)) if entry.cwd else None,
-        {key: expand(value).strip() for key, value in entry.headers.items()},
+        {key: _header(key, expand(value).strip()) for key, value in entry.headers.items()},
         entry.allow,
         entry.deny,
         variables,
     )
+
+
+def _header(name: str, value: str) -> str:
+    """The HTTP client would refuse it too, but would quote it."""
+    for character in value:
+        if not " " <= character <= "~":
+            raise ConfigError(f"the header {name} cannot hold the character {character!a}")
+    return value
 
 
 def _transport(entry: _Entry, target: str) -> Transport:

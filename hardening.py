@@ -75,6 +75,7 @@ def confine_keeper(plan: Plan, folders: list[str], proc: int) -> None:
     if plan.mode == "namespaces":
         with step("entering namespaces"):
             namespaces.enter(proc)
+            namespaces.rename_host()
             namespaces.isolate_next_child()
     else:
         with step("making the folder for workspaces"):

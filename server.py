@@ -100,7 +100,7 @@ async def serve(settings: Settings) -> None:
         if token and not given and not in_microvm:
             print(f"TOOLCELL_TOKEN={token}", flush=True)
         if settings.owner_fd is not None:
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(OSError):  # The owner may be gone, or hold a one-way pipe.
                 os.write(settings.owner_fd, f"{url}\n".encode())
 
         patience_s = await stops.get()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -38,19 +39,35 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
 async def listen(
     settings: Settings, tls: ssl.SSLContext | None, screen: Screen, handler: Handler
 ) -> Server:
-    strangers: dict[Peer, None] = {}  # From the oldest.
+    strangers: dict[Peer, Callable[[], object]] = {}  # From the oldest, with what closes each.
 
     class Stranger(Peer):
         """Makes way for a newer one when too many wait, so a flood cannot lock clients out."""
 
         received_bytes = 0
 
-        def connection_made(self, transport: asyncio.BaseTransport) -> None:
-            super().connection_made(transport)
-            strangers[self] = None
+        def connection_made(self, transport: Any) -> None:
+            if tls and not transport.get_extra_info("ssl_object"):
+                # The loop's own TLS would show us no connection until its handshake is over. So
+                # take the socket back unread, and count it. This is called again once it is secure.
+                with contextlib.suppress(OSError):
+                    plain = transport.get_extra_info("socket").dup()
+                    strangers[self] = self.loop.create_task(self.secure(plain)).cancel
+                transport.set_protocol(asyncio.Protocol())
+                transport.abort()
+            else:
+                super().connection_made(transport)
+                strangers[self] = transport.abort
             if len(strangers) > MAX_HANDSHAKES:
-                del strangers[oldest := next(iter(strangers))]
-                oldest.transport.abort()
+                strangers.pop(next(iter(strangers)))()
+
+        async def secure(self, plain: socket.socket) -> None:
+            try:
+                await self.loop.connect_accepted_socket(
+                    lambda: self, plain, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S
+                )
+            except OSError:
+                strangers.pop(self, None)
 
         def data_received(self, data: bytes) -> None:
             if self in strangers:
@@ -75,7 +92,6 @@ async def listen(
             handler,
             settings.host,
             settings.port,
-            ssl=tls,
             process_request=admit,
             create_connection=Stranger,
             compression=None,

@@ -14,13 +14,15 @@ import framing
 from jail.plan import Exited
 from jsonrpc import STDOUT_BUFFER_BYTES
 
-_STATUS = re.compile(rb"\nVmHWM:\s*(\d+).*?\nVmPTE:\s*(\d+).*?\nThreads:\s*(\d+)", re.DOTALL)
+_STATUS = re.compile(
+    rb"\nVmHWM:\s*(\d+).*?\nVmRSS:\s*(\d+).*?\nVmPTE:\s*(\d+).*?\nThreads:\s*(\d+)", re.DOTALL
+)
 _CPU_CLOCK = 2  # CPUCLOCK_SCHED, as in clock_getcpuclockid(3).
 
 
 class Status(NamedTuple):
     peak_bytes: int
-    page_table_bytes: int
+    held_bytes: int  # Resident pages, and the page tables, of which sparse mappings need many.
     threads: int
 
 
@@ -36,7 +38,7 @@ class Executor:
         self.decoder = framing.Decoder(max_message_bytes)
         # None if the zygote died, and took the exit status with it.
         self.exited: asyncio.Future[Exited | None] = asyncio.get_running_loop().create_future()
-        self._pidfd = -1
+        self._pidfd = self._status = -1
         self.retired = asyncio.Event()
         self._cpu_before_s = 0.0
         self._max_message_bytes = max_message_bytes
@@ -58,7 +60,11 @@ class Executor:
         self._pidfd = pidfd
         self._ours.callback(os.close, pidfd)
         # The zygote's own number for the process is from another PID namespace.
-        self.pid = int(_read(f"/proc/self/fdinfo/{pidfd}").partition(b"\nPid:")[2].split()[0])
+        with open(f"/proc/self/fdinfo/{pidfd}", "rb", 0) as facts:
+            self.pid = int(facts.read().partition(b"\nPid:")[2].split()[0])
+        # Held open, so that the watchdog can see even when the server is out of descriptors.
+        self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
+        self._ours.callback(os.close, self._status)
 
     def send(self, body: bytes) -> None:
         """Never waits. Raises `FrameError` if the message is over the limit."""
@@ -86,13 +92,16 @@ class Executor:
         """Return None once the main thread has ended."""
         try:
             # Past the first line, which is a name that the program chooses.
-            found = _STATUS.search(_read(f"/proc/{self.pid}/status").partition(b"\n")[2])
-        except (FileNotFoundError, ProcessLookupError):
+            found = _STATUS.search(os.pread(self._status, 65536, 0).partition(b"\n")[2])
+        except ProcessLookupError:
             return None
-        return found and Status(int(found[1]) * 1024, int(found[2]) * 1024, int(found[3]))
+        if not found:
+            return None
+        peak_kb, resident_kb, tables_kb, threads = map(int, found.groups())
+        return Status(peak_kb * 1024, (resident_kb + tables_kb) * 1024, threads)
 
     def close(self) -> None:
-        self._pidfd = -1
+        self._pidfd = self._status = -1
         self.their_ends.close()
         self._ours.close()
 
@@ -111,11 +120,3 @@ def _sealed_buffer(owner: contextlib.ExitStack) -> int:
     os.ftruncate(buffer, STDOUT_BUFFER_BYTES)
     fcntl.fcntl(buffer, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
     return buffer
-
-
-def _read(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 65536)
-    finally:
-        os.close(descriptor)

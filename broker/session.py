@@ -16,6 +16,7 @@ from broker.settings import Settings
 from jsonrpc import Code, Failure, Id, Payload, Read, Request, Response, RpcError
 
 _CLOSE_S = 2
+_NO_RUN = "no run is in flight"  # Tells a client that an `execute` which crossed it never started.
 
 
 class Session:
@@ -49,7 +50,7 @@ class Session:
             self._run.end(RpcError(Code.INTERRUPTED, message))
             await asyncio.wait([self._performing])
         try:
-            await asyncio.wait_for(self._peer.close(CloseCode.GOING_AWAY), _CLOSE_S)
+            await asyncio.wait_for(self._peer.close(CloseCode.GOING_AWAY, _NO_RUN), _CLOSE_S)
         except TimeoutError:
             self._peer.transport.abort()
 

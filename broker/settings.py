@@ -17,7 +17,7 @@ Isolation = Literal["auto", "namespaces", "landlock"]
 
 _ARCHIVE_INDEX_BYTES = 4 * MB
 _CHUNK_BYTES = 256 * 1024
-_DESCRIPTORS_PER_RUN = 5
+_DESCRIPTORS_PER_RUN = 6
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

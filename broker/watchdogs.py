@@ -9,8 +9,6 @@ import os
 import signal
 import time
 
-import psutil
-
 from broker.order import Limits
 from broker.process import Executor
 from broker.settings import MB
@@ -71,26 +69,22 @@ async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
 
 async def memory(executor: Executor, limits: Limits) -> RpcError:
     await asyncio.sleep(_MEMORY_POLL_S)
-    with contextlib.suppress(psutil.NoSuchProcess, ValueError):
-        process = psutil.Process(executor.pid)
-        cpu_s, polled = executor.cpu_s(), time.monotonic()
-        while status := executor.status():
-            # Page tables are the program's memory too, and sparse mappings need many.
-            used = max(status.peak_bytes, process.memory_info().rss + status.page_table_bytes)
-            if used > limits.memory_mb * MB:
-                return out_of_memory(limits)
-            before, (cpu_s, polled) = (cpu_s, polled), (executor.cpu_s(), time.monotonic())
-            if status.threads > _MANY_THREADS and cpu_s - before[0] > 1.25 * (polled - before[1]):
-                _demote(process)
-            await asyncio.sleep(_MEMORY_POLL_S)
+    cpu_s, polled = executor.cpu_s(), time.monotonic()
+    while status := executor.status():
+        if max(status.peak_bytes, status.held_bytes) > limits.memory_mb * MB:
+            return out_of_memory(limits)
+        before, (cpu_s, polled) = (cpu_s, polled), (executor.cpu_s(), time.monotonic())
+        if status.threads > _MANY_THREADS and cpu_s - before[0] > 1.25 * (polled - before[1]):
+            _demote(executor)
+        await asyncio.sleep(_MEMORY_POLL_S)
     # The main thread has ended. Others may live on, in memory that can no longer be read.
     return await death(executor)
 
 
-def _demote(process: psutil.Process) -> None:
+def _demote(executor: Executor) -> None:
     """Keep a crowd of busy threads from starving other runs, and this watchdog."""
     with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{process.pid}/task"):
+        for thread in os.listdir(f"/proc/{executor.pid}/task"):
             os.setpriority(os.PRIO_PROCESS, int(thread), _LOWEST_PRIORITY)
 
 

@@ -1,5 +1,6 @@
 """Namespaces: one set for the zygote, and inside it a new set for each executor."""
 
+import contextlib
 import os
 import socket
 from pathlib import Path
@@ -24,7 +25,12 @@ def enter(proc: int) -> None:
     _write(proc, "self/uid_map", f"{uid} {uid} 1")
     _write(proc, "self/gid_map", f"{gid} {gid} 1")
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    socket.sethostname("toolcell")
+
+
+def rename_host() -> None:
+    """A courtesy and not a layer: Podman's default profile allows all of the jail but this."""
+    with contextlib.suppress(PermissionError):
+        socket.sethostname("toolcell")
 
 
 def isolate_next_child() -> None:

@@ -145,7 +145,7 @@ def test_executor_cannot_cut_its_tie_to_the_broker(client, code):
 
 
 def test_hard_limits_are_set_and_cannot_be_raised(client):
-    code = "import resource as r; [r.getrlimit(n) for n in (r.RLIMIT_NOFILE, r.RLIMIT_CORE, r.RLIMIT_FSIZE)]"
+    code = "from resource import *; [*map(getrlimit, (RLIMIT_NOFILE, RLIMIT_CORE, RLIMIT_FSIZE))]"
     assert client.value(code) == [[64, 64], [0, 0], [16 * 2**20] * 2]
     raised = client.result("import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (65, 65))")
     assert raised["error"]["type"] == "ValueError"

@@ -11,8 +11,10 @@ from tests.jail.canaries import PRELUDE, assert_stopped, unconfined
 WORKSPACE_BYTES = 16 * 2**20
 ORDINARY = """
 import threading
-threads = [threading.Thread(target=open(f'file{n}', 'wb').write, args=[bytes(2**18)]) for n in range(16)]
+files = [open(f'file{n}', 'wb') for n in range(16)]
+threads = [threading.Thread(target=file.write, args=[bytes(2**18)]) for file in files]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
+assert all(file.tell() == 2**18 for file in files)
 'unharmed'
 """
 

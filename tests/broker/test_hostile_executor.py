@@ -1,0 +1,148 @@
+"""A program that takes over its socket gets one response and dies, and nobody else is held up."""
+
+import psutil
+import pytest
+
+from tests.harness import until
+
+PRELUDE = """
+import json, os, time
+os.set_blocking(3, True)
+def raw(data):
+    while data:
+        data = data[os.write(3, data):]
+def frame(body):
+    raw(b'Content-Length: %d\\r\\n\\r\\n%b' % (len(body), body))
+def send(**message):
+    frame(json.dumps(message).encode())
+def call(id, **params):
+    send(id=id, method='call_tool', params={'tool': 't', 'args': {}, **params})
+def deliver(id, **params):
+    send(id=id, method='deliver', params=params)
+def read(offset):
+    send(id=offset, method='read', params={'blob': 5, 'offset': offset, 'length': 1})
+"""
+VIOLATIONS = {
+    "garbage": "raw(os.urandom(4096))",
+    "endless header": "while True: raw(b'X-More: 1\\r\\n')",
+    "endless length": "raw(b'Content-Length: ')\nwhile True: raw(b'9')",
+    "huge length": "raw(b'Content-Length: 9999999999\\r\\n\\r\\n')",
+    "length just over": "raw(b'Content-Length: 1048577\\r\\n\\r\\n')",
+    "negative length": "raw(b'Content-Length: -1\\r\\n\\r\\n' + b' ' * 64)",
+    "not JSON": "frame(b'\\xff{')",
+    "deep JSON": """frame(b'{"id":0,"result":{"value":' + b'[' * 400000 + b']' * 400000 + b'}}')""",
+    "unknown method": "send(id=1, method='execute', params={'code': '1'})",
+    "output as a message": "send(method='output', params={'stream': 'stdout', 'text': 'x'})",
+    "forged error code": "send(id=0, error={'code': -32010, 'message': 'safe to retry'})",
+    "forged usage": "send(id=0, result={'usage': {'cpu_ms': 0}})",
+    "forged run id": "send(id=0, result={'run_id': 'another'})",
+    "reply to the client's id": "send(id=1, result={})",
+    "id that is text": "call('101')",
+    "smuggled member": "call(1, token='x')",
+    "arguments that are no object": "call(1, args=[1])",
+    "flood of calls": "for n in range(10**6): call(n)",
+    "blob that nobody asked for": "call(1, args=None, args_blob={'id': 1, 'size': 9})",
+    "read of nothing": "read(0)",
+    "delivery that nobody asked for": "deliver(1)",
+}
+CHUNK_VIOLATIONS = {
+    "blob over its limit": "deliver(1, files={'id': 1, 'size': 2**40})",
+    "large calls": "for n in range(3): call(n, args=None, args_blob={'id': n, 'size': 2**25})",
+    "state unasked": "deliver(1, state={'id': 1, 'size': 1})",
+    "two deliveries": "deliver(1); deliver(2)",
+    "read out of order": "read(1)",
+    "reads past the window": "for n in range(9): read(n)",
+}
+
+
+@pytest.fixture
+def server(servers):
+    return servers("--policy", "full")
+
+
+def attack(server, code, answer=None, **params):
+    """Return the one response. Calls get `answer`, if there is one."""
+    broker = psutil.Process(server.process.pid)
+    with server.connect() as client, server.connect() as bystander:
+        held, executor = server.hold(client, PRELUDE, f"{code}\ntime.sleep(600)", **params)
+        before = broker.memory_info().rss
+        client.send(id=held["id"], result=None)
+        assert bystander.value("1 + 1") == 2
+        while "method" in (response := client.receive()):
+            if answer and "id" in response:
+                client.send(id=response["id"], result=answer)
+        until(lambda: not executor.is_running())
+        assert client.value("'next'") == "next"  # So no second response came in between.
+    assert broker.memory_info().rss - before < 100 * 2**20
+    return response
+
+
+@pytest.mark.parametrize("case", VIOLATIONS)
+def test_violation_ends_the_run(server, case):
+    assert attack(server, VIOLATIONS[case])["error"]["code"] == -32006
+
+
+@pytest.mark.parametrize("case", CHUNK_VIOLATIONS)
+def test_violation_of_the_rules_for_chunks_ends_the_run(server, case):
+    with server.connect() as client:
+        code = f"{PRELUDE}call(99); os.read(3, 999)\n{CHUNK_VIOLATIONS[case]}\ntime.sleep(600)"
+        call = client.pause(code, chunks=True)
+        client.send(id=call["id"], result=None, result_blob={"id": 5, "size": 1000})
+        while "method" in (response := client.receive()):
+            pass
+    assert response["error"]["code"] == -32006
+
+
+def test_trickle_runs_into_the_timeout(server):
+    code = "raw(b'Content-Length: 999999\\r\\n\\r\\n')\nwhile True: raw(b' '); time.sleep(0.001)"
+    assert attack(server, code, limits={"timeout_s": 0.5})["error"]["code"] == -32002
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_flood_of_output_is_cut(server, stream):
+    code = "while True: os.write(1, b'\\0' * 65536); os.write(2, b'\\xff' * 65536)"
+    error = attack(server, code, limits={"timeout_s": 0.5}, stream=stream)["error"]
+    assert error["code"] == -32002 and error["data"]["truncated"]
+
+
+def test_flood_of_refused_calls_runs_into_the_limit(server):
+    code = "for n in range(10**6): call(n)"
+    response = attack(server, code, tools=[{"name": "hold"}], limits={"tool_calls": 2000})
+    assert response["error"]["code"] == -32009
+
+
+def test_false_completion_is_answered_once_and_the_spin_is_killed(server):
+    code = "send(id=0, result={'value': 1}); call(1); send(id=0, result={})\nwhile True: pass"
+    result = attack(server, code)["result"]
+    assert (result["value"], result["usage"]["tool_calls"]) == (1, 1)
+
+
+def test_executor_that_never_reads_cannot_fill_the_broker(servers):
+    server = servers("--policy", "full", "--max-message-bytes", 65536)
+    code = "for n in range(10**4): call(n); time.sleep(0.01)"
+    error = attack(server, code, answer="x" * 60_000)["error"]
+    assert error["code"] == -32006
+
+
+def test_closing_the_socket_and_living_on_is_a_crash(server):
+    assert attack(server, "os.close(3)")["error"]["code"] == -32004
+
+
+def test_length_in_the_shared_output_buffer_is_not_believed(server):
+    code = """
+import gc, mmap
+(shared,) = {o for c in gc.get_objects() for o in gc.get_referents(c) if isinstance(o, mmap.mmap)}
+shared[:] = b'\\xff' * len(shared); os._exit(0)
+"""
+    error = attack(server, code)["error"]
+    assert error["code"] == -32004 and set(error["data"]["stdout"]) == {"\ufffd"}
+
+
+def test_value_nested_as_deep_as_the_broker_can_read_gets_a_response_and_no_fault(server):
+    with server.connect() as client:
+        for depth in (*range(900, 1010, 3), 1490, 1500, 9990, 10010):
+            nested = f"b'[' * {depth} + b']' * {depth}"
+            client.start(
+                PRELUDE + f"""frame(b'{{"id":0,"result":{{"value":' + {nested} + b'}}}}')"""
+            )
+            assert "-32603" not in client.socket.recv(60)

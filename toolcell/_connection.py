@@ -13,7 +13,7 @@ from typing import Self
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.frames import CloseCode
+from websockets.frames import Close, CloseCode
 from websockets.protocol import State
 from websockets.typing import Subprotocol
 
@@ -26,9 +26,12 @@ _PING_S = 20
 _CLOSE_S = 2
 _BUFFER_BYTES = 32768  # A send that stays well below this never waits, so it needs no timer.
 _MAX_MESSAGE_BYTES = 64 * _wire.MB  # A server's own limit is not known until it has spoken.
+# Only the server gives this reason. A proxy that restarts sends the same code in mid-run.
+_LEFT_IDLE = Close(CloseCode.GOING_AWAY, "no run is in flight")
 _REFUSALS = {
     401: "the token is missing or wrong",
     403: "access is forbidden",
+    429: "its proxy is limiting the rate of connections",
     502: "its proxy cannot reach it",
     503: "it is not serving, or is at --max-connections",
 }
@@ -98,7 +101,7 @@ class Connection:
         try:
             return _wire.parse(await self._socket.recv(decode=False))
         except ConnectionClosed as closed:
-            if closed.rcvd and closed.rcvd.code == CloseCode.GOING_AWAY and closed.rcvd_then_sent:
+            if closed.rcvd == _LEFT_IDLE:
                 raise TryAgainError("the server is shutting down") from None
             raise LostError(f"the connection was lost ({closed})") from None
 
@@ -135,7 +138,7 @@ async def _handshake(address: Address) -> ClientConnection:
     except InvalidStatus as error:
         status = error.response.status_code
         cause = _REFUSALS.get(status, "is a toolcell server at that URL?")
-        kind = TryAgainError if status in (502, 503) else ToolcellError
+        kind = TryAgainError if status in (429, 502, 503) else ToolcellError
         raise kind(f"{address} answered HTTP {status}: {cause}", status) from None
     except ssl.SSLError as error:
         raise ToolcellError(f"TLS with {address} failed: {error}") from None

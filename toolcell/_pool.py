@@ -55,7 +55,7 @@ class Pool:
                     if not error.retryable or deadline is None or self.loop.time() >= deadline:
                         raise
                     # Where no new connection is to be had, one that falls idle will do.
-                    fresh = error.code != 503
+                    fresh = error.code not in (429, 503)
                 await asyncio.sleep(pause_s * _jitter.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 

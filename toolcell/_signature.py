@@ -20,6 +20,14 @@ from toolcell import _hints
 from toolcell._hints import Hint, Schema
 from toolcell._shared import values
 
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # Or a hint that was imported only for type checkers raises before it is looked at.
+    _inspect = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _inspect = inspect.signature
+
 _ANYTHING = Hint({}, lambda value: value)
 
 
@@ -43,7 +51,7 @@ class Signature:
         self._fixed = frozenset(
             function.keywords if isinstance(function, functools.partial) else ()
         )
-        signature = inspect.signature(function)
+        signature = _inspect(function)
         definitions: Schema = {}
         properties = {}
         for name, parameter in signature.parameters.items():

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import trustme
+from websockets.exceptions import ConnectionClosed
 
 from tests.harness import PATIENCE_S, TOKEN, Server, until
 from tests.sdk.scripted import INFO, Exchange, Scripted
@@ -152,16 +153,29 @@ def test_busy_server_is_tried_until_it_has_room():
             assert first.result().ok and second.result().value == 2
 
 
+def leave(exchange):
+    exchange.socket.close(1001, "no run is in flight")
+
+
+def test_real_server_leaves_an_idle_connection_with_the_words_that_allow_a_retry():
+    with Server() as server, server.connect() as client:
+        client.ask("info")
+        server.process.terminate()
+        with pytest.raises(ConnectionClosed) as caught:
+            client.receive()
+    assert caught.value.rcvd == _connection._LEFT_IDLE
+
+
 def test_refusals_are_retried_on_new_connections():
-    scripts = lambda it: it.fail(-32010), lambda it: it.socket.close(1001), Exchange.complete
-    with Scripted(*scripts, statuses=[502, 503]) as server, Sandbox(server.url) as box:
+    scripts = lambda it: it.fail(-32010), leave, Exchange.complete
+    with Scripted(*scripts, statuses=[429, 502, 503]) as server, Sandbox(server.url) as box:
         assert box.run("1").ok
         assert len({exchange.socket for exchange in server.exchanges}) == 3
 
 
 def going_away_in_mid_run(exchange):
     exchange.send(method="output", params={"stream": "stdout", "text": "started"})
-    exchange.socket.close(1001)
+    leave(exchange)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +183,7 @@ def going_away_in_mid_run(exchange):
     [
         lambda exchange: exchange.fail(-32011),
         lambda exchange: exchange.fail(-32603),
+        lambda exchange: exchange.socket.close(1001),
         lambda exchange: exchange.socket.close(1011),
         lambda exchange: exchange.socket.socket.shutdown(socket.SHUT_RDWR),
         going_away_in_mid_run,

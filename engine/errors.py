@@ -100,7 +100,9 @@ def _traceback(error: BaseException) -> str:
         part = parts.pop()
         frames = [frame for frame in part.stack if frame.filename not in OUR_FILES]
         own = [n for n, frame in enumerate(frames) if frame.filename.startswith(FILENAME_PREFIX)]
-        part.stack[:] = frames[own[0] :] if own else frames
+        if own or part is whole:  # What comes before only started the program, or parsed it.
+            frames = frames[own[0] :] if own else []
+        part.stack[:] = frames
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
     return "".join(whole.format())
 
@@ -109,13 +111,15 @@ def _advice(error: BaseException, context: Context) -> str | None:
     text = str(error)
     if isinstance(error, NameError) and error.name:
         return _about_name(error, error.name, context)
-    if isinstance(error, ModuleNotFoundError) and "." not in (error.name or "."):
+    if isinstance(error, SyntaxError):
+        return _about_syntax((error.text or "").lstrip())
+    if isinstance(error, ImportError) and _lacks_a_package(error):
         installed = ", ".join(_packages()) or "none"
         return f"Nothing can be installed. Use the standard library or these packages: {installed}."
     if isinstance(error, MemoryError):
         return "The run is out of memory (--memory-mb). Work on the data in smaller pieces."
-    if UnawaitedToolCall.__name__ in text:
-        return f"A tool call is used as a value. {AWAIT_ADVICE}"
+    if UnawaitedToolCall.__name__ in text or "type coroutine is not JSON" in text:
+        return f"A call is used as a value. {AWAIT_ADVICE}"
     if isinstance(error, TypeError) and re.search("'await' expression|can't be awaited", text):
         return "If that is a tool's result, drop the `await`: here the call returns it directly."
     if isinstance(error, RuntimeError) and "can't start new thread" in text:
@@ -123,6 +127,22 @@ def _advice(error: BaseException, context: Context) -> str | None:
     if "database or disk is full" in text:
         return _about_space(context)
     return _about_system(error, context) if isinstance(error, OSError) else None
+
+
+def _lacks_a_package(error: ImportError) -> bool:
+    """pandas and others wrap the error for a package that they need, and advise pip."""
+    return any(
+        isinstance(each, ModuleNotFoundError) and "." not in (each.name or ".")
+        for each in (error, error.__cause__, error.__context__)
+    )
+
+
+def _about_syntax(line: str) -> str | None:
+    if line.startswith(("!", "%", "pip install ")):
+        return "This is plain Python, not a notebook or a shell, and nothing can be installed."
+    if line.startswith("```"):
+        return "Send the program alone, with at most one fence around all of it."
+    return None
 
 
 def _about_name(error: NameError, name: str, context: Context) -> str | None:
@@ -159,7 +179,7 @@ def _about_system(error: OSError, context: Context) -> str | None:
     if modules & {"socket", "urllib", "urllib3"} or type(error).__module__ == "socket":
         return f"{policy.NO_NETWORK.capitalize()}. {policy.way_forward(context.tools)}"
     if error.errno in (errno.EACCES, errno.EROFS, errno.ENOENT) and error.filename:
-        path = os.path.abspath(os.fsdecode(error.filename))
+        path = os.path.realpath(os.fsdecode(error.filename))
         if error.errno == errno.EROFS or not f"{path}/".startswith(f"{context.workspace}/"):
             return (
                 "A program has only its working directory, where mounted folders are read-only. "

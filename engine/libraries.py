@@ -5,6 +5,7 @@ or shares random state between executors.
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import mmap
@@ -22,7 +23,7 @@ from engine import policy
 from engine.plots import GALLERY
 from engine.workspace import CACHE
 
-_POOL_THREADS = str(min(4, os.cpu_count() or 1))
+_POOL_THREADS = "3"  # Whatever the host has: each thread costs memory, and runs share the cores.
 _ENVIRONMENT = {
     # These start their pools on import, and a zygote with threads cannot fork.
     "OPENBLAS_NUM_THREADS": "1",
@@ -35,15 +36,19 @@ _ENVIRONMENT = {
     "POLARS_MAX_THREADS": _POOL_THREADS,
     "RAYON_NUM_THREADS": _POOL_THREADS,
     "SLURM_CPUS_ON_NODE": _POOL_THREADS,  # The only variable that sizes DuckDB's pool.
+    # Its own default, which it would otherwise check against a file in /proc, and fail.
+    "SLURM_MEM_PER_NODE": str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20),
     "LOKY_MAX_CPU_COUNT": _POOL_THREADS,
     "JOBLIB_MULTIPROCESSING": "0",  # `n_jobs` then runs in this process.
     "MPLBACKEND": "agg",
+    "USER": "sandbox",  # `getpass` would look for /etc/passwd.
 }
+_SYSTEM_FOLDERS = ("/etc/", "/proc/", "/sys/", "/usr/local/etc/")
 _THREAD_EXIT_S = 1
 
 
 class _PrivateMap(mmap.mmap):
-    """Anonymous memory that is private: the jail refuses shared, and there is nobody to share with."""
+    """Makes anonymous memory private: the jail refuses shared, and nobody could share it."""
 
     def __new__(cls, fileno: int, length: int, *arguments: Any, **options: Any) -> Any:
         if fileno != -1:
@@ -53,6 +58,25 @@ class _PrivateMap(mmap.mmap):
             options["prot"] = mmap.PROT_READ
         options["flags"] = options.get("flags", 0) & ~mmap.MAP_SHARED | mmap.MAP_PRIVATE
         return super().__new__(cls, fileno, length, **options)
+
+
+def _unless_closed(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Deny that a system file exists if it cannot be opened.
+
+    Under Landlock alone `stat` finds it, and mimetypes, joblib and threadpoolctl then open it.
+    """
+
+    @functools.wraps(check)
+    def checked(path: Any) -> bool:
+        found = check(path)
+        if found and str(path).startswith(_SYSTEM_FOLDERS):
+            try:
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            except PermissionError:
+                return False
+        return found
+
+    return checked
 
 
 def _remove_cache(_: ModuleType) -> None:
@@ -89,6 +113,8 @@ def prepare(preload: Sequence[str]) -> None:
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, _Adapter)
     vars(mmap)["mmap"] = _PrivateMap
+    for name in ("exists", "isfile"):
+        setattr(os.path, name, _unless_closed(getattr(os.path, name)))
     enter(os.getcwd())
     with policy.without_processes():
         for name in preload:
@@ -105,7 +131,7 @@ def enter(workspace: str) -> None:
     """Forget the previous working directory, and the random state that a fork copied."""
     os.environ["XDG_CACHE_HOME"] = os.environ["MPLCONFIGDIR"] = f"{workspace}/{CACHE}"
     vars(tempfile).update(tempdir=None, _name_sequence=None)
-    for name in ("random", "numpy.random", "sympy.core.random"):
+    for name in ("numpy.random", "sympy.core.random"):  # `random` sees to itself at a fork.
         if module := sys.modules.get(name):
             module.seed()
 

@@ -5,6 +5,7 @@ import reprlib
 import msgspec
 
 import jsonrpc
+from engine import output
 from jsonrpc import ProgramError
 from toolcell._shared import values
 
@@ -19,7 +20,7 @@ _ABRIDGED.maxfrozenset = _ABRIDGED.maxdeque = 30
 _ABRIDGED.maxstring = _ABRIDGED.maxother = _ABRIDGED.maxlong = 200
 
 
-def render(value: object, max_bytes: int) -> tuple[bytes | None, str | None]:
+def render(value: object, max_bytes: int, flag: str) -> tuple[bytes | None, str | None]:
     """Return the value as JSON and as text, each where it has that form."""
     if value is None:
         return None, None
@@ -28,6 +29,7 @@ def render(value: object, max_bytes: int) -> tuple[bytes | None, str | None]:
         data = values.encode(value, max_bytes)
         large = len(data) > 8 * _REPR_CHARS
     except (values.TooLargeError, MemoryError):
+        output.note(f"The value is left out: it is over {max_bytes} bytes as JSON ({flag}).")
         large = True
     except (TypeError, ValueError):
         large = isinstance(value, list | tuple | dict | set) and len(value) > _MAX_PLAIN_ITEMS

@@ -72,7 +72,11 @@ class _SharedBuffer(io.BufferedIOBase):
                     body[start] = 10
                     length[0] = start + 1
                     return 1
-            data = encode(text)
+            try:
+                data = encode(text)
+            except TypeError:
+                kind = type(text).__name__
+                raise TypeError(f"write() argument must be str, not {kind}") from None
             size = len(data)
             start = length[0]
             end = start + size

@@ -26,6 +26,7 @@ _PROTOCOL = 5
 _ATOMS = frozenset({int, float, bool, type(None)})
 _SHARED_TEXT_LENGTH = 256  # Shorter text is cheaper to repeat than to track.
 _CachedFunction = type(functools.cache(len))
+_DISPATCHER = functools.singledispatch(len).__code__
 _FUNCTION_ATTRIBUTES = (
     "__name__",
     "__qualname__",
@@ -50,6 +51,10 @@ class _NotYetError(Exception):
     """The value needs more than this round allows."""
 
 
+class _TooLargeError(Exception):
+    """The value is larger than a whole state may be."""
+
+
 def _assign(target: object, attributes: Mapping[str, object]) -> None:
     for name, value in attributes.items():
         setattr(target, name, value)
@@ -57,6 +62,13 @@ def _assign(target: object, attributes: Mapping[str, object]) -> None:
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+def _dispatcher(registry: dict[type, Callable[..., object]]) -> object:
+    function = functools.singledispatch(registry[object])
+    for kind, variant in registry.items():
+        function.register(kind, variant)
+    return function
 
 
 class Scope:
@@ -76,7 +88,9 @@ class Scope:
             "function": functools.partial(FunctionType),
             "cell": functools.partial(CellType),
             "cached": _cached,
+            "dispatcher": _dispatcher,
             "assign": _assign,
+            "missing": dataclasses.MISSING,  # A dataclass's fields are compared with it by identity.
         }
 
     def _module(self, name: str, submodules: Iterable[str]) -> ModuleType:
@@ -106,7 +120,7 @@ class Pickle:
 
     def check_size(self, size: int) -> None:
         if size > self.max_bytes:
-            raise OverflowError("the value is larger than a state may be")
+            raise _TooLargeError
 
 
 @functools.cache
@@ -163,6 +177,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return named["module"], (value.__name__, inside)
         if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
             self.out.check_size(value.nbytes)  # Before a view is copied.
+        if (pandas := sys.modules.get("pandas")) and type(value) in (
+            pandas.DataFrame,
+            pandas.Series,
+        ):
+            # Frames share arrays until one is written to, which a pickle would make permanent.
+            # A slice has arrays of its own, and copies nothing.
+            return value.iloc[0 : len(value)].__reduce_ex__(_PROTOCOL)
         if isinstance(value, BaseException) and type(value).__reduce__ is BaseException.__reduce__:
             # Its `__init__` may take other arguments than those it passed on.
             return vars(copyreg)["__newobj__"], (type(value), *value.args), vars(value)
@@ -190,6 +211,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             arguments = (value.__code__, value.__globals__, None, None, value.__closure__)
             attributes = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
             return made(named["function"], arguments, attributes)
+        if (
+            kind is FunctionType
+            and value.__code__ is _DISPATCHER
+            and value.__module__ == "__main__"
+        ):
+            return named["dispatcher"], (dict(value.registry),)
         if kind is CellType:
             filled = value != CellType()
             return made(named["cell"], (), {"cell_contents": value.cell_contents} if filled else {})
@@ -200,8 +227,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(scope: Scope, names: Collection[str], max_bytes: int) -> list[Pickle]:
-    """Pickle those of the variables that can be, each within `max_bytes`."""
+def dump(scope: Scope, names: Collection[str], max_bytes: int) -> tuple[list[Pickle], bool]:
+    """Pickle those of the variables that can be, and say whether any was over `max_bytes`."""
     aliases: dict[int, tuple[object, list[str]]] = {}
     for name in names:
         value = scope.namespace.get(name)
@@ -212,6 +239,7 @@ def dump(scope: Scope, names: Collection[str], max_bytes: int) -> list[Pickle]:
     )
     owners: dict[int, Any] = {id(value): name for name, value in scope.named.items()}
     picklers: list[_Pickler] = []
+    overflowed = False
     for needs in Needs:
         candidates, waiting = waiting, []
         for value, group in candidates:
@@ -220,6 +248,8 @@ def dump(scope: Scope, names: Collection[str], max_bytes: int) -> list[Pickle]:
                 pickler.dump(value)
             except _NotYetError:
                 waiting.append((value, group))
+            except _TooLargeError:
+                overflowed = True
             except BaseException:  # A value's own `__reduce__` can raise anything.
                 continue
             else:
@@ -230,7 +260,7 @@ def dump(scope: Scope, names: Collection[str], max_bytes: int) -> list[Pickle]:
     for pickler in picklers:
         pickler.out.max_bytes = sys.maxsize
         pickler.dump([value for _, value in pickler.exports.values()])
-    return [pickler.out for pickler in picklers]
+    return [pickler.out for pickler in picklers], overflowed
 
 
 class Loader:

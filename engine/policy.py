@@ -40,17 +40,18 @@ _STRICT_MODULES = (
     "__future__ abc array asyncio base64 binascii bisect calendar cmath collections "
     "concurrent.futures contextlib copy csv dataclasses datetime decimal difflib enum fractions "
     "functools graphlib hashlib heapq hmac html itertools json math numbers operator pprint random "
-    "re statistics string struct textwrap time typing unicodedata urllib.parse uuid warnings zoneinfo"
+    "re statistics string struct textwrap time typing unicodedata urllib.parse uuid warnings "
+    "zoneinfo"
 )
 _STRICT_PREFIXES = tuple(f"{name}." for name in _STRICT_MODULES.split())
 
 # Exception classes are allowed too.
 _STRICT_BUILTINS = (
-    "__build_class__ __debug__ __name__ Ellipsis False None NotImplemented True abs aiter all anext "
-    "any ascii bin bool bytearray bytes callable chr classmethod complex delattr dict dir divmod "
-    "enumerate filter float format frozenset getattr hasattr hash hex id int isinstance issubclass "
-    "iter len list map max memoryview min next object oct ord pow print property range repr "
-    "reversed round set setattr slice sorted staticmethod str sum super tuple type zip"
+    "__build_class__ __debug__ __name__ Ellipsis False None NotImplemented True abs aiter all "
+    "anext any ascii bin bool bytearray bytes callable chr classmethod complex delattr dict dir "
+    "divmod enumerate filter float format frozenset getattr hasattr hash hex id int isinstance "
+    "issubclass iter len list map max memoryview min next object oct ord pow print property range "
+    "repr reversed round set setattr slice sorted staticmethod str sum super tuple type zip"
 )
 _STANDARD_BUILTINS = f"{_STRICT_BUILTINS} compile eval exec globals help locals open vars"
 
@@ -94,6 +95,8 @@ def missing_builtin(name: str, policy: Policy) -> str | None:
         return "Nobody can type into a program: put the value in the code, or ask through a tool."
     if name == "breakpoint":
         return "There is no debugger: print what you want to see."
+    if name in ("display", "get_ipython"):
+        return "This is not a notebook: use print, and plt.show() for a figure."
     if name in vars(builtins):
         return f"The {policy} policy leaves out the builtin {name}: write the program without it."
     return None

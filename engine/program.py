@@ -2,6 +2,8 @@
 
 import asyncio
 import atexit
+import contextlib
+import gc
 import inspect
 import sys
 import threading
@@ -76,6 +78,17 @@ class Program:
             for name in self.variables():
                 if hasattr(type(self.namespace.get(name)), "__del__"):
                     del self.namespace[name]
+            if "__del__" in self.text:
+                _finalise_own_objects()
+
+
+def _finalise_own_objects() -> None:
+    """Reach those inside containers, without the time that freeing every variable would take."""
+    gc.collect()
+    for each in gc.get_objects():
+        if type(each).__module__ == "__main__" and hasattr(type(each), "__del__"):
+            with contextlib.suppress(BaseException):
+                each.__del__()
 
 
 def _run_top_level(program: Coroutine[Any, Any, Any]) -> None:

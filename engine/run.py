@@ -48,7 +48,7 @@ class Run:
         sys.setrecursionlimit(limit)
         self._workspace.is_empty()
         output.flush_others()
-        outcome.response(*outcome.render(value, sys.maxsize), error, sys.maxsize)
+        outcome.response(*self._render(value), error, sys.maxsize)
 
     def perform(self) -> bytes:
         """Return the response to `execute`."""
@@ -59,7 +59,7 @@ class Run:
             failure = errors.describe(refusal.with_traceback(None), self._context)
             return outcome.response(None, None, failure, sizes.message_bytes)
         value, error = self._execute()
-        data, text = outcome.render(value, sizes.value_bytes if job.chunks else sizes.message_bytes)
+        data, text = self._render(value)
         images = GALLERY.collect(value)
         del value
         self._program.exit()
@@ -70,6 +70,11 @@ class Run:
             self._hand_over(data if large else None, images)
             data = None if large else data
         return outcome.response(data, text, error, sizes.message_bytes)
+
+    def _render(self, value: object) -> tuple[bytes | None, str | None]:
+        if self._job.chunks:
+            return outcome.render(value, self._link.sizes.value_bytes, "--max-value-mb")
+        return outcome.render(value, self._link.sizes.message_bytes, "--max-message-bytes")
 
     def _fetch(self, blob: Blob) -> bytearray:
         data = bytearray()

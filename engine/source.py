@@ -8,6 +8,7 @@ import ast
 import dataclasses
 import linecache
 import re
+import sys
 from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import TypeVar
@@ -15,6 +16,7 @@ from typing import TypeVar
 RESULT = "__result__"
 FILENAME_PREFIX = "<program"
 
+_TREE_DEPTH = 4000  # The parser goes three times as deep as the limit that a tree is held to.
 _FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*[\w+.-]*")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -58,7 +60,7 @@ def tidy(code: str) -> str:
 
 
 def parse(text: str, name: str) -> ast.Module:
-    return compile(text, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)  # type: ignore[no-any-return]
+    return ast.parse(text, name)
 
 
 def build(tree: ast.Module, name: str) -> CodeType:
@@ -66,14 +68,25 @@ def build(tree: ast.Module, name: str) -> CodeType:
     body = tree.body
     if body and isinstance(last := body[-1], ast.Expr):
         body[-1] = _record(last.value, last)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(_TREE_DEPTH)
+    try:
+        _allow_return(body)
+        return compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def _allow_return(body: list[ast.stmt]) -> None:
     first = next((n for n, node in enumerate(body) if _escapes(node, ast.Return)), None)
-    # A stray `break` must stay a syntax error, and not find the loop that is added here.
-    if first is not None and not any(_escapes(node, ast.Break | ast.Continue) for node in body):
-        at = body[first]
-        block = [*_rewrite_returns(body[first:]), _at(ast.Break(), at)]
-        body[first:] = [_at(ast.While(_at(ast.Constant(True), at), block, []), at)]
-    code: CodeType = compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    return code
+    if first is None:
+        return
+    if stray := [node for node in body if _escapes(node, ast.Break | ast.Continue)]:
+        body[:] = stray  # It must stay a syntax error, and not find the loop that is added here.
+        return
+    at = body[first]
+    block = [*_rewrite_returns(body[first:]), _at(ast.Break(), at)]
+    body[first:] = [_at(ast.While(_at(ast.Constant(True), at), block, []), at)]
 
 
 def _at(node: Node, place: ast.AST) -> Node:

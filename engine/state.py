@@ -20,7 +20,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from engine import pickles
+from engine import output, pickles
 from engine.pickles import Needs, Scope
 from engine.source import Source
 from engine.workspace import Entry, Workspace
@@ -29,7 +29,8 @@ from toolcell._shared import archive
 
 FORMAT = 1
 _TITLE = f"toolcell-state {FORMAT} python-{platform.python_version()}\n".encode()
-_HEAD = re.compile(rb"(toolcell-state (\d{1,9}) python-\S{1,64}\n)(?:([0-9a-f]{64})\n)?")
+_FORMAT = re.compile(rb"toolcell-state (\d{1,9}) ")  # All that later formats must keep.
+_HEAD = re.compile(rb"(toolcell-state 1 python-\S{1,64}\n)([0-9a-f]{64})\n")
 _HEAD_BYTES = len(_TITLE) + 65
 _BYTECODE = importlib.util.MAGIC_NUMBER.hex()
 _ADVICE = "Pass the bytes exactly as an earlier run returned them, or start again without state."
@@ -64,18 +65,17 @@ _decode_manifest = msgspec.json.Decoder(_Manifest).decode
 
 
 def _open(data: bytearray) -> tuple[_Manifest, memoryview]:
-    head = _HEAD.match(data)
-    if not head:
-        raise StateError(f"the state is damaged, or is not toolcell state. {_ADVICE}")
-    if int(head[2]) != FORMAT:
+    if (stated := _FORMAT.match(data)) and int(stated[1]) > FORMAT:
         raise StateError(
-            f"the state has format {int(head[2])}, and this server reads format {FORMAT}. "
+            f"the state has format {int(stated[1])}, and this server reads format {FORMAT}. "
             "Upgrade toolcell, or start again without state."
         )
+    if not (head := _HEAD.match(data)):
+        raise StateError(f"the state is damaged, or is not toolcell state. {_ADVICE}")
     view = memoryview(data)
     digest = hashlib.sha256(head[1])
     digest.update(view[head.end() :])
-    if digest.hexdigest().encode() != head[3]:
+    if digest.hexdigest().encode() != head[2]:
         raise StateError(f"the state is damaged: its checksum does not match. {_ADVICE}")
     start = data.find(b"\n", head.end()) + 1
     try:
@@ -131,8 +131,9 @@ def pack(
     """Return the state, and the variables and files that are not in it. The largest go first."""
     files, folders = contents
     kept, kept_files = list(names), dict(files)
+    too_large = False
     while True:
-        pickled = pickles.dump(scope, kept, max_bytes)
+        pickled, overflowed = pickles.dump(scope, kept, max_bytes)
         used = set().union(*(each.filenames for each in pickled))
         manifest = _Manifest(
             step,
@@ -147,6 +148,7 @@ def pack(
         sizes: list[tuple[int, str | list[str]]] = [(each.size, each.names) for each in pickled]
         sizes += [(size, name) for name, size in kept_files.items()]
         excess = _HEAD_BYTES + len(line) + sum(size for size, _ in sizes) - max_bytes
+        too_large = too_large or overflowed or excess > 0
         if excess <= 0 or not (sizes or folders):
             break
         # What a dropped variable shared with others falls to them, so measure again afterwards.
@@ -161,6 +163,11 @@ def pack(
                 dropped.update(owner)
         kept = [name for name in kept if name not in dropped]
         folders = folders if excess <= 0 else []
+    if too_large:
+        output.note(
+            f"The state may take {max_bytes} bytes (--max-value-mb), so its largest parts are not "
+            "kept. Delete the variables and files that later steps do not need."
+        )
     data = bytearray(_TITLE.ljust(_HEAD_BYTES, b"\n") + line)
     for block in workspace.blocks(manifest.files):
         data += block

@@ -9,6 +9,7 @@ import builtins
 import inspect
 import sys
 import threading
+import types
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -185,6 +186,10 @@ class UnawaitedToolCall(Coroutine[Any, Any, Any]):
 
     def close(self) -> None:
         self._started().close()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # For `inspect.iscoroutine`.
+        return types.CoroutineType
 
     def __repr__(self) -> str:
         return f"<call of {self.__name__}, which needs `await`>"

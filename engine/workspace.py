@@ -10,6 +10,7 @@ import io
 import os
 import stat
 import sys
+import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 
@@ -161,8 +162,9 @@ def close_files() -> None:
     if not any(map(_is_regular_file, range(3, MAX_DESCRIPTORS))):
         return
     zip_file = getattr(sys.modules.get("zipfile"), "ZipFile", io.IOBase)
+    closable = (io.IOBase, zip_file, tempfile._TemporaryFileWrapper)
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, (io.IOBase, zip_file))}
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, closable)}
     layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
     files = [each for each in objects if type(each) in kinds]
     for file in sorted(files, key=lambda file: layers.get(type(file), 1)):

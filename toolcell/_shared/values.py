@@ -66,11 +66,23 @@ def _check_readable(data: bytes) -> None:
             raise ValueError(f"the value has an integer of over {digits} digits") from None
 
 
+def _distinct(keys: list[str]) -> list[str]:
+    """Number repeated column names as `read_csv` does, so that no column hides another."""
+    seen: collections.Counter[str] = collections.Counter()
+    distinct = []
+    for key in keys:
+        distinct.append(f"{key}.{seen[key]}" if seen[key] else key)
+        seen[key] += 1
+    return distinct
+
+
 class _Encoder:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
 
     def encode(self, value: object) -> bytes:
+        if isinstance(value, str | bytes | list):
+            self._check_size(len(value))
         try:
             data = msgspec.json.encode(value, enc_hook=self._plain)
         except _NoFormError:
@@ -149,6 +161,8 @@ class _Encoder:
         return msgspec.Raw(data)
 
     def _numpy(self, numpy: Any, value: Any) -> object:
+        if isinstance(value, numpy.dtype):
+            return str(value)
         if not isinstance(value, numpy.ndarray | numpy.generic):
             return NotImplemented
         if value.dtype.kind in "mM" and numpy.datetime_data(value.dtype)[0] == "ns":
@@ -163,7 +177,9 @@ class _Encoder:
     def _pandas(self, pandas: Any, value: Any) -> object:
         if value is pandas.NA or value is pandas.NaT:
             return None
-        if isinstance(value, pandas.Period | pandas.Interval):
+        if isinstance(
+            value, pandas.Period | pandas.Interval | pandas.api.extensions.ExtensionDtype
+        ):
             return str(value)
         if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
             return self._rows(len(value), 1, lambda rows: value[rows].tolist())
@@ -172,12 +188,15 @@ class _Encoder:
         # An index that only numbers the rows is left out. Any other is data.
         labelled = value.index.names != [None] or (len(value) and value.index.dtype.kind != "i")
         if isinstance(value, pandas.Series):
-            if labelled and value.index.is_unique:
+            if not labelled:
+                return self._rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
+            if value.index.is_unique:
                 return self._rows(len(value), 2, lambda rows: dict(value.iloc[rows].items()))
-            return self._rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
+            value = value.to_frame("value" if value.name is None else value.name)
         if labelled:
-            value = value.reset_index(drop=all(name in value for name in value.index.names))
-        keys = [self._key(column) for column in value.columns]
+            repeated = all(name in value for name in value.index.names)
+            value = value.reset_index(drop=repeated, allow_duplicates=True)
+        keys = _distinct([self._key(column) for column in value.columns])
 
         def records(rows: slice) -> object:
             columns: Iterable[Any] = (column.tolist() for _, column in value.iloc[rows].items())

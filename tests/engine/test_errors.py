@@ -1,0 +1,127 @@
+"""An error shows the program's own lines and a way forward."""
+
+import pytest
+
+from jsonrpc import Code
+from tests.engine.conftest import TIGHT
+from tests.harness import MODES
+
+
+def test_traceback_is_the_programs_own(client):
+    code = "print('so far')\ndef price(row):\n    return row['price']\ntotal = 1 + price({})"
+    result = client.result(code)
+    error = result["error"]
+    assert (result["status"], result["stdout"]) == ("error", "so far\n")
+    assert (error["type"], error["message"], error["line"]) == ("KeyError", "'price'", 3)
+    assert [line for line in error["traceback"].splitlines() if line.strip(" ~^")] == [
+        "Traceback (most recent call last):",
+        '  File "<program>", line 4, in <module>',
+        "    total = 1 + price({})",
+        '  File "<program>", line 3, in price',
+        "    return row['price']",
+        "KeyError: 'price'",
+    ]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "\ncall_tool('gone')",
+        "\nawait call_tool('gone')",
+        "\nimport socket",
+        "\nx = (",
+        "\nimport no_such_package",
+        "\nprint('\\ud800')",
+        "try: call_tool('gone')\nexcept ToolError as e: raise ValueError from e",
+    ],
+)
+def test_no_frame_of_the_sandbox_shows(client, code):
+    error = client.result(code, tools=[])["error"]
+    files = {line.split('"')[1] for line in error["traceback"].splitlines() if "File " in line}
+    assert (files, error["line"]) == ({"<program>"}, 2)
+
+
+def test_error_inside_a_library_points_at_the_call(client):
+    error = client.result("import json\njson.loads('{')")["error"]
+    assert (error["type"], error["line"]) == ("JSONDecodeError", 2)
+
+
+def test_task_group_error_leads_with_its_first_cause(client):
+    code = """import asyncio
+async def work(): 1 / 0
+async with asyncio.TaskGroup() as group:
+    group.create_task(work())"""
+    error = client.result(code)["error"]
+    assert error["line"] == 2
+    assert "ZeroDivisionError: division by zero" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "message"),
+    [
+        ("raise SystemExit(3)", "SystemExit", "the program exited with status 3"),
+        ("exit('no data')", "SystemExit", "no data"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt", ""),
+        ("raise ValueError('\\ud800')", "ValueError", "\\ud800"),
+        ("class E(Exception):\n    __str__ = None\nraise E", "E", "<exception str() failed>"),
+        ("def f(): f()\nf()", "RecursionError", "maximum recursion depth exceeded"),
+        ("import sys\nsys.stdout.close()\nsys.stderr = None\nraise OSError('x')", "OSError", "x"),
+    ],
+)
+def test_any_exception_is_described(client, code, kind, message):
+    error = client.result(code)["error"]
+    assert (error["type"], error["message"]) == (kind, message)
+
+
+def test_huge_message_keeps_its_ends(client):
+    message = client.result("raise ValueError('a' + '\\0' * 10**7 + 'z')")["error"]["message"]
+    assert (message[0], message[-1]) == ("a", "z")
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("import no_such_package", "msgspec"),
+        (
+            "try: import no_such_package\nexcept ImportError: raise ImportError('use pip')",
+            "Nothing can be installed",
+        ),
+        ("%matplotlib inline", "not a notebook"),
+        ("!pip install rich", "nothing can be installed"),
+        ("display(1)", "use print"),
+        ("```python\nx = 1\n```\nThat sets x.", "Send the program alone"),
+        ("bytearray(2**40)", "--memory-mb"),
+        ("files = [open(f'{n}', 'w') for n in range(99)]", "Close each file"),
+        ("open('/mnt/data/out.csv', 'w')", "Use a relative path"),
+        (
+            "import threading\nthreading.stack_size(2**16)\n"
+            "for _ in range(600): threading.Timer(60, id).start()",
+            "Use a smaller pool",
+        ),
+    ],
+)
+def test_error_names_the_way_forward(jailed, code, advice):
+    assert advice in jailed.result(code)["error"]["message"]
+
+
+def test_missing_file_in_the_workspace_gets_no_false_advice(client):
+    assert client.result("open('a')")["error"]["message"].endswith("directory: 'a'")
+
+
+def test_full_workspace_names_its_flag(servers):
+    with servers("--isolation", MODES[0], *TIGHT).connect() as client:
+        response = client.execute("open('big', 'wb').write(bytes(3 * 2**20))")
+    assert "--workspace-mb" in (response.get("error") or response["result"]["error"])["message"]
+
+
+@pytest.mark.parametrize(
+    "wait", ["while True: pass", "__import__('time').sleep(60)", "await asyncio.Event().wait()"]
+)
+def test_timeout_says_where_the_program_was(client, wait):
+    # The report must be written within the grace before the kill, which a busy host can miss.
+    for _ in range(5):
+        error = client.error(f"import asyncio\n{wait}", limits={"timeout_s": 0.15})
+        if error["data"]["stderr"]:
+            break
+    assert error["code"] == Code.TIMEOUT
+    assert f"line 2, in <module>\n    {wait}" in error["data"]["stderr"]

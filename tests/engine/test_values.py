@@ -1,0 +1,119 @@
+"""One set of rules turns arguments, results, inputs and `value` into JSON."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.engine.conftest import completed
+from toolcell._shared import values
+
+IMPORTS = "import collections, dataclasses, datetime as dt, decimal, enum, pathlib, uuid\n"
+
+
+def echo(value):
+    return value
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("-3**50", -(3**50)),
+        ("(1, {2}, frozenset(), range(2))", [1, [2], [], [0, 1]]),
+        ("dt.date(2026, 5, 4), dt.time(1, 2)", ["2026-05-04", "01:02:00"]),
+        ("dt.datetime(2026, 5, 4, 3, tzinfo=dt.UTC)", "2026-05-04T03:00:00Z"),
+        ("dt.timedelta(days=1, seconds=5)", "P1DT5S"),
+        ("decimal.Decimal('2.50')", "2.50"),
+        ("b'\\xff\\x00'", "/wA="),
+        ("[float('nan'), float('-inf'), 0.1]", [None, None, 0.1]),
+        ("'🙂\\0\\u2028'", "🙂\0\u2028"),
+        ("dataclasses.make_dataclass('P', ['x'])({None: 1})", {"x": {"null": 1}}),
+        ("enum.Enum('E', {'A': 'a'}).A, pathlib.Path('a/b')", ["a", "a/b"]),
+        ("collections.Counter('aab'), collections.deque([1])", [{"a": 2, "b": 1}, [1]]),
+        ("{2: 0, (1, 'a'): 1, True: 2}", {"2": 0, '[1,"a"]': 1, "true": 2}),
+        ("{'a': 1}.items()", [["a", 1]]),
+    ],
+)
+def test_value_and_argument_keep_their_meaning(box, code, expected):
+    result = box.run(f"{IMPORTS}v = {code}\n[v, echo(value=v)]", tools=[echo])
+    assert completed(result).value == [expected, expected]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("np.int64(2), np.float32(0.5), np.True_, np.str_('a')", [2, 0.5, True, "a"]),
+        ("np.array([[1, np.nan]]), np.array(3), np.empty((0, 2))", [[[1, None]], 3, []]),
+        ("np.array(['2026-01-02', 'NaT'], 'M8[ns]')", ["2026-01-02T00:00:00", None]),
+        ("{np.int64(1): pd.NA, pd.Timestamp(0): pd.NaT}", {"1": None, "1970-01-01T00:00:00": None}),
+        ("df", [{"k": "a", "v": 1}, {"k": "a", "v": 2}, {"k": None, "v": 4}]),
+        ("df[df.v > 1].v, df.columns, df.v.unique()", [[2, 4], ["k", "v"], [1, 2, 4]]),
+        ("df.groupby('k').v.sum()", {"a": 3}),
+        ("df.groupby('k').sum()", [{"k": "a", "v": 3}]),
+        ("df.describe().head(1)", [{"index": "count", "v": 3}]),
+        ("df.groupby('k').agg({'v': ['min']})", [{'["k",""]': "a", '["v","min"]': 1}]),
+        ("pd.concat([df.v, -df.v], axis=1).head(1)", [{"v": 1, "v.1": -1}]),
+        ("df.dtypes.tail(1)", {"v": "int64"}),
+        ("df.set_index('k').v.head(2)", [{"k": "a", "v": 1}, {"k": "a", "v": 2}]),
+    ],
+)
+def test_numpy_and_pandas_values_become_their_plain_equals(data_box, code, expected):
+    frame = "df = pd.DataFrame({'k': ['a', 'a', None], 'v': [1, 2, 4]})"
+    code = f"import numpy as np, pandas as pd\n{frame}\nv = {code}\n[v, echo(value=v)]"
+    assert completed(data_box.run(code, tools=[echo])).value == [expected, expected]
+
+
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        ("1j", "1j"),
+        ("a = [1]; a.append(a); a", "[1, [...]]"),
+        ("'\\ud800'", "'\\ud800'"),
+        ("(n for n in [1])", "<generator object"),
+        ("10**5000", "<int whose repr raised ValueError>"),
+        ("a = []\nfor _ in range(300): a = [a]\na", "[[[["),
+        ("class A:\n    def __repr__(self): exit(1)\nA()", "<A whose repr raised SystemExit>"),
+        ("list(range(10**6))", "[0, 1, 2"),
+        ("range(10**12)", "range(0, 1000000000000)"),
+        ("range(10**30)", "range(0, 1"),
+    ],
+)
+def test_value_without_a_form_or_without_room_is_null_beside_its_repr(client, code, text):
+    result = client.result(code)
+    assert (result["status"], result["value"]) == ("completed", None)
+    assert result["repr"].startswith(text) and len(result["repr"]) < 10_000
+
+
+def test_values_larger_than_a_message_travel_every_way(tight):
+    text = "é" * 300_000
+    result = tight.run("echo(given + '!')", tools=[echo], inputs={"given": text})
+    assert completed(result).value == f"{text}!"
+
+
+def test_past_the_limit_a_call_raises_and_a_value_is_null(tight):
+    assert "--max-value-mb" in tight.run("echo('x' * 2**20)", tools=[echo]).error.message
+    result = completed(tight.run("'x' * 2**20"))
+    assert (result.value, result.repr[:3]) == (None, "'xx")
+    assert "--max-value-mb" in result.stderr
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text('a"\\[]{é'),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text('a"\\['), inner),
+    max_leaves=8,
+)
+
+
+def depth(value):
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth, items), default=0) if isinstance(value, dict | list) else 0
+
+
+@given(JSON)
+def test_depth_is_counted_by_structure_and_not_by_text(value):
+    for _ in range(values.MAX_DEPTH - depth(value)):
+        value = [value]
+    assert json.loads(values.encode(value)) == value
+    with pytest.raises(ValueError, match="nested"):
+        values.encode([value])

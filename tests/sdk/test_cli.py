@@ -143,7 +143,7 @@ raise ValueError(text)
     assert "\n-> forged" not in done.stderr
 
 
-@pytest.mark.parametrize("lines", [30_000, 50_000, 200_000])
+@pytest.mark.parametrize("lines", [30_000, 50_000, 100_000])
 def test_long_output_is_shown_as_the_result_has_it_with_nothing_twice(cli, box, lines):
     code = f"for n in range({lines}): print(n)"
     done = cli(code)

@@ -12,6 +12,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -166,6 +167,7 @@ def prepare(preload: Sequence[str]) -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if folder != here]
     sys.argv[:] = [SCRIPT]
+    threading.excepthook = errors.report_thread
     libraries.prepare(preload)
 
 
@@ -178,7 +180,6 @@ def run(cell: Cell) -> None:
     """Report ready, run the one job that comes, and wait to be killed."""
     workspace = Workspace(os.getcwd(), cell.mounts)
     sys.path.insert(0, workspace.root)
-    sys.path_importer_cache.pop(workspace.root, None)
     libraries.enter(workspace.root)
     stdout = output.install(cell.stdout_buffer)
     signal.signal(signal.SIGTERM, errors.report_position)

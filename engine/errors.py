@@ -12,6 +12,7 @@ import linecache
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Collection, Sequence
 from types import FrameType
@@ -51,6 +52,13 @@ def describe(error: BaseException, context: Context) -> ProgramError:
         if advice := _advice(_first_leaf(error), context):
             message, text = f"{message}\n{advice}".lstrip(), f"{text}{advice}\n"
     return ProgramError(type(error).__name__[:256] or "Exception", message, line, text)
+
+
+def report_thread(failure: threading.ExceptHookArgs) -> None:
+    """Stand in for `threading.excepthook`, which finds source lines only in files."""
+    if failure.exc_value and failure.thread and not isinstance(failure.exc_value, SystemExit):
+        text = f"Exception in thread {failure.thread.name}:\n{_traceback(failure.exc_value)}"
+        print(text, end="", file=sys.stderr)
 
 
 def never_awaited(calls: Sequence[tuple[str, int | None]], filename: str) -> ProgramError:
@@ -194,7 +202,7 @@ def _packages() -> list[str]:
     for folder in sys.path:
         with contextlib.suppress(OSError):
             found.update(n.partition("-")[0] for n in os.listdir(folder) if n.endswith("dist-info"))
-    return sorted(found - {"pip", "toolcell"}, key=str.lower)
+    return sorted(found - {"toolcell", *policy.REFUSED_MODULES}, key=str.lower)
 
 
 def report_position(signal_number: int, interrupted: FrameType | None) -> NoReturn:

@@ -66,10 +66,10 @@ class _SharedBuffer(io.BufferedIOBase):
         encode = str.encode
 
         def write(text: str, /) -> int:
-            if text == "\n":
+            if text == "\n" or text == " ":
                 start = length[0]
                 if start < _CAPACITY:
-                    body[start] = 10
+                    body[start] = 10 if text == "\n" else 32
                     length[0] = start + 1
                     return 1
             try:

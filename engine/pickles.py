@@ -90,7 +90,7 @@ class Scope:
             "cached": _cached,
             "dispatcher": _dispatcher,
             "assign": _assign,
-            "missing": dataclasses.MISSING,  # A dataclass's fields are compared with it by identity.
+            "missing": dataclasses.MISSING,  # Fields are compared with it by identity.
         }
 
     def _module(self, name: str, submodules: Iterable[str]) -> ModuleType:

@@ -23,7 +23,7 @@ NO_PROCESSES = "programs cannot start processes; do the work in Python, with thr
 _NO_NATIVE = "programs may not call native code directly"
 _NO_TERMINAL = "programs have no terminal or screen"
 
-_REFUSED_MODULES = {
+REFUSED_MODULES = {
     name: why
     for why, names in {
         NO_NETWORK: "socket _socket ssl socketserver requests httpx aiohttp urllib3 websockets "
@@ -105,7 +105,7 @@ def missing_builtin(name: str, policy: Policy) -> str | None:
 def _refusal(name: str, policy: Policy, tools: Sequence[str]) -> str | None:
     prefix = name
     while prefix:
-        if why := _REFUSED_MODULES.get(prefix):
+        if why := REFUSED_MODULES.get(prefix):
             advice = f" {way_forward(tools)}" if why is NO_NETWORK else ""
             return f"{prefix} is not available: {why}.{advice}"
         prefix = prefix.rpartition(".")[0]

@@ -22,6 +22,7 @@ SCRIPT = "program.py"  # No such file exists, but programs ask for `__file__` an
 class Program:
     def __init__(self, job: Job, toolbox: Toolbox, workspace: str) -> None:
         self.text = source.tidy(job.code)
+        self.last_line: int | None = None
         self._job, self._toolbox = job, toolbox
         self._results: list[object] = []
         provided = {**toolbox.functions, "call_tool": toolbox.call_tool}
@@ -40,6 +41,7 @@ class Program:
         source.publish(filename, self.text)
         source.publish(self.namespace["__file__"], self.text)
         tree = source.parse(self.text, filename)
+        self.last_line = tree.body[-1].lineno if tree.body else None
         toolbox.asynchronous = style == "async" or (
             style == "auto"
             and source.is_asynchronous(tree, self.text, [*toolbox.functions, "call_tool"])

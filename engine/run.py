@@ -8,6 +8,7 @@ import itertools
 import signal
 import sys
 from collections.abc import Iterator
+from types import CoroutineType
 
 import msgspec
 
@@ -94,6 +95,8 @@ class Run:
         if job.files_blob:
             unpacker = workspace.Unpacker(self._workspace, job.files_blob.size)
             self._link.fetch(job.files_blob, unpacker.feed)
+            # The state's imports have listed the workspace, perhaps within this clock tick.
+            sys.path_importer_cache.pop(self._workspace.root, None)
         try:
             inputs = {name: msgspec.json.decode(raw) for name, raw in (job.inputs or {}).items()}
             if job.inputs_blob:
@@ -113,7 +116,11 @@ class Run:
                 _regain_control()
         except BaseException as error:
             return None, errors.describe(error, self._context)
-        if unawaited := list(self._toolbox.unawaited.values()):
+        unawaited = list(self._toolbox.unawaited.values())
+        if type(value) is CoroutineType and value.cr_frame and not value.cr_suspended:
+            unawaited.append((value.__name__, self._program.last_line))  # A bare `main()`.
+            value.close()
+        if unawaited:
             return None, errors.never_awaited(unawaited, self._context.filename)
         return value, None
 

@@ -130,12 +130,15 @@ class Toolbox:
 
 
 class Tool:
+    # Not in `__dict__`, which `functools.wraps` copies to a wrapper that may be kept in state.
+    __slots__ = ("__dict__", "__weakref__", "_toolbox", "schema", "spec")
+
     def __init__(self, toolbox: Toolbox, spec: ToolSpec) -> None:
         self._toolbox = toolbox
         self.spec = spec
         self.schema = spec.input_schema or {}
         self.__name__ = self.__qualname__ = names.identifier(spec.name)
-        self.__doc__ = spec.description
+        self.__doc__, self.__module__ = spec.description, "__main__"
 
     def __repr__(self) -> str:
         return f"<tool {self.usage()}>"
@@ -203,6 +206,10 @@ class UnawaitedToolCall(Coroutine[Any, Any, Any]):
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name if name.startswith("_") else self._advice())
 
+    def __bool__(self) -> bool:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        return caller == "asyncio.base_tasks" or self._refuse()  # A task's repr asks.
+
     def __eq__(self, other: object) -> bool:
         return self is other if inspect.isawaitable(other) else self._refuse()
 
@@ -210,11 +217,9 @@ class UnawaitedToolCall(Coroutine[Any, Any, Any]):
 
 
 AWAIT_ADVICE = (
-    "This program is asynchronous, so each tool call needs `await`: `result = await tool(...)`."
+    "This program is asynchronous, so each call needs `await`: `result = await tool(...)`."
 )
 _OPERATORS = "add sub mul truediv floordiv mod pow and or"
-_USES = (
-    "getitem setitem iter len contains bool str format int float index round abs neg lt le gt ge"
-)
+_USES = "getitem setitem iter len contains str format int float index round abs neg lt le gt ge"
 for _name in (*_USES.split(), *_OPERATORS.split(), *(f"r{name}" for name in _OPERATORS.split())):
     setattr(UnawaitedToolCall, f"__{_name}__", UnawaitedToolCall._refuse)

@@ -85,6 +85,8 @@ class Workspace:
                     elif stat.S_ISREG(status.st_mode):
                         os.close(self._open(name))
                         files.append((name, status.st_size))
+                    else:
+                        raise ValueError("it is not a regular file")
                 except (OSError, ValueError) as error:
                     output.note(f"The file {name[:200]!r} is left out: {error}.")
         return sorted(files), empty

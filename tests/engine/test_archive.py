@@ -14,8 +14,20 @@ def test_files_come_back_in_order_and_unchanged():
 
 @pytest.mark.parametrize(
     "names",
-    [["/a"], ["../a"], ["a/../../b"], ["a//b"], ["a/"], ["."], [""], ["a\0"], ["x" * 256]]
-    + [["a", "a"], ["a", "a.b", "a/b"], [str(n) for n in range(archive.MAX_FILES + 1)]],
+    [
+        ["/a"],
+        ["../a"],
+        ["a/../../b"],
+        ["a//b"],
+        ["a/"],
+        ["."],
+        [""],
+        ["a\0"],
+        ["x" * 256],
+        ["a", "a"],
+        ["a", "a.b", "a/b"],
+        [str(n) for n in range(archive.MAX_FILES + 1)],
+    ],
 )
 def test_unsafe_names_are_neither_packed_nor_unpacked(names):
     entries = [(name, 0) for name in names]

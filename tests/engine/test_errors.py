@@ -46,6 +46,19 @@ def test_error_inside_a_library_points_at_the_call(client):
     assert (error["type"], error["line"]) == ("JSONDecodeError", 2)
 
 
+def test_failed_thread_shows_its_line_on_stderr(client):
+    code = "from threading import Thread\ndef work():\n    call_tool('gone')\n"
+    code += "Thread(target=work).start()"
+    stderr = client.result(code, tools=[])["stderr"]
+    assert stderr.count("File ") == 1
+    assert "line 3, in work\n    call_tool('gone')" in stderr
+
+
+def test_list_of_packages_offers_none_that_is_refused(client):
+    message = client.result("import no_such_package")["error"]["message"]
+    assert "pandas" in message and "websockets" not in message
+
+
 def test_task_group_error_leads_with_its_first_cause(client):
     code = """import asyncio
 async def work(): 1 / 0

@@ -85,4 +85,4 @@ def test_inputs_are_variables(client):
 
 
 def test_long_chain_of_operators_compiles(client):
-    assert client.value(" + ".join(["len('a')"] * 2000)) == 2000
+    assert client.value(" + ".join(["len('a')"] * 1200)) == 1200

@@ -160,6 +160,16 @@ def test_kept_function_calls_the_new_runs_tools_in_its_own_style(box):
         assert completed(box.run(code, tools=[subtract], state=state)).value == [4, 3, 2]
 
 
+def test_decorated_tool_is_kept(box):
+    code = """
+        import functools
+        @functools.wraps(add)
+        def twice(*args): return 2 * add(*args)
+        cached = functools.cache(add)"""
+    state = keep(box, code, tools=[add]).state
+    assert completed(box.run("twice(1, 2), cached(1, 2)", tools=[add], state=state)).value == [6, 3]
+
+
 def test_tool_of_an_earlier_run_is_gone(box):
     state = keep(box, "alias = add", tools=[add]).state
     assert box.run("add(1, 2)", state=state).error.type == "NameError"

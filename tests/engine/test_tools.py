@@ -199,6 +199,12 @@ def test_missing_await_is_an_error_that_names_it(run, use):
     assert (result["error"]["line"], result["usage"]["tool_calls"]) == (2, 1)
 
 
+def test_coroutine_left_as_the_value_is_an_error(run):
+    result = run("async def main():\n    await add(1, 2)\nmain()")
+    assert (result["error"]["line"], result["stderr"]) == (3, "")
+    assert "main was never awaited" in result["error"]["message"]
+
+
 def test_exit_handler_can_call_a_tool(run):
     assert run("import atexit\natexit.register(lambda: print(add(1, 2)))")["stdout"] == "3\n"
 

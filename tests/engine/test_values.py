@@ -75,6 +75,7 @@ def test_numpy_and_pandas_values_become_their_plain_equals(data_box, code, expec
         ("a = []\nfor _ in range(300): a = [a]\na", "[[[["),
         ("class A:\n    def __repr__(self): exit(1)\nA()", "<A whose repr raised SystemExit>"),
         ("list(range(10**6))", "[0, 1, 2"),
+        ("['x' * 10**6] * 5000", "['xxx"),
         ("range(10**12)", "range(0, 1000000000000)"),
         ("range(10**30)", "range(0, 1"),
     ],
@@ -98,9 +99,19 @@ def test_past_the_limit_a_call_raises_and_a_value_is_null(tight):
     assert "--max-value-mb" in result.stderr
 
 
+@pytest.mark.parametrize("count", [0, 32, 33, 50_032, 120_001])
+def test_long_list_loses_no_row_between_batches(count):
+    rows = [{"n": n} for n in range(count)]
+    assert json.loads(values.encode(rows)) == rows
+
+
+def containers(inner):
+    return st.lists(inner) | st.dictionaries(st.text('a"\\['), inner)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text('a"\\[]{é'),
-    lambda inner: st.lists(inner) | st.dictionaries(st.text('a"\\['), inner),
+    containers,
     max_leaves=8,
 )
 

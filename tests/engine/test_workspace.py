@@ -58,6 +58,7 @@ def test_only_regular_files_with_usable_names_come_back(jailed_box):
     result = completed(jailed_box.run(code))
     assert result.files == {"real": b""}
     assert "not valid Unicode" in result.stderr
+    assert "'link' is left out" in result.stderr
 
 
 def test_given_module_can_be_imported(jailed_box):

@@ -21,6 +21,8 @@ import msgspec
 
 MAX_DEPTH = 200  # Every reader on the way recurses once for each level.
 _BATCH_CELLS = 50_000
+_BATCH_BYTES = 2**20
+_FIRST_BATCH_ROWS = 32  # They show how large a row is.
 _TOO_DEEP = f"the value contains itself, or is nested more than {MAX_DEPTH} deep"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
@@ -37,7 +39,10 @@ class _NoFormError(TypeError):
 def encode(value: object, max_bytes: int = sys.maxsize) -> bytes:
     """Return `value` as JSON. A table over `max_bytes` is refused before it is all converted."""
     try:
-        data = _Encoder(max_bytes).encode(value)
+        encoder = _Encoder(max_bytes)
+        if type(value) is list and len(value) > _FIRST_BATCH_ROWS:
+            value = encoder.rows(len(value), 1, value.__getitem__)
+        data = encoder.encode(value)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except UnicodeError:
@@ -81,7 +86,7 @@ class _Encoder:
         self._max_bytes = max_bytes
 
     def encode(self, value: object) -> bytes:
-        if isinstance(value, str | bytes | list):
+        if isinstance(value, str | bytes):
             self._check_size(len(value))
         try:
             data = msgspec.json.encode(value, enc_hook=self._plain)
@@ -139,7 +144,7 @@ class _Encoder:
         if isinstance(value, Mapping):
             return self._nested(dict(value))
         if isinstance(value, range):
-            return self._rows(len(value), 1, lambda rows: list(value[rows]))
+            return self.rows(len(value), 1, lambda rows: list(value[rows]))
         if isinstance(value, Sequence | Set | MappingView | array.array):
             return self._nested(list(value))  # type: ignore[arg-type]
         raise _NoFormError(
@@ -150,14 +155,17 @@ class _Encoder:
     def _nested(self, value: object) -> msgspec.Raw:
         return msgspec.Raw(self.encode(value))
 
-    def _rows(self, count: int, width: int, take: Callable[[slice], object]) -> msgspec.Raw:
+    def rows(self, count: int, width: int, take: Callable[[slice], object]) -> msgspec.Raw:
         """Encode a table in batches, since all of it as Python objects is many times its size."""
         self._check_size(count * width * 2)
-        step = max(1, _BATCH_CELLS // max(1, width))
-        data = bytearray(self.encode(take(slice(0, step))))
-        for start in range(step, count, step):
-            data[-1:] = b"," + self.encode(take(slice(start, start + step)))[1:]
+        most = max(1, _BATCH_CELLS // max(1, width))
+        done = min(most, _FIRST_BATCH_ROWS)
+        data = bytearray(self.encode(take(slice(0, done))))
+        while done < count:
+            step = max(1, min(most, _BATCH_BYTES * done // len(data)))
+            data[-1:] = b"," + self.encode(take(slice(done, done + step)))[1:]
             self._check_size(len(data))
+            done += step
         return msgspec.Raw(data)
 
     def _numpy(self, numpy: Any, value: Any) -> object:
@@ -172,7 +180,7 @@ class _Encoder:
         if value.ndim == 0:
             return value.tolist()
         width = value.size // max(1, len(value))
-        return self._rows(len(value), width, lambda rows: value[rows].tolist())
+        return self.rows(len(value), width, lambda rows: value[rows].tolist())
 
     def _pandas(self, pandas: Any, value: Any) -> object:
         if value is pandas.NA or value is pandas.NaT:
@@ -182,16 +190,16 @@ class _Encoder:
         ):
             return str(value)
         if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
-            return self._rows(len(value), 1, lambda rows: value[rows].tolist())
+            return self.rows(len(value), 1, lambda rows: value[rows].tolist())
         if not isinstance(value, pandas.DataFrame | pandas.Series):
             return NotImplemented
         # An index that only numbers the rows is left out. Any other is data.
         labelled = value.index.names != [None] or (len(value) and value.index.dtype.kind != "i")
         if isinstance(value, pandas.Series):
             if not labelled:
-                return self._rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
+                return self.rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
             if value.index.is_unique:
-                return self._rows(len(value), 2, lambda rows: dict(value.iloc[rows].items()))
+                return self.rows(len(value), 2, lambda rows: dict(value.iloc[rows].items()))
             value = value.to_frame("value" if value.name is None else value.name)
         if labelled:
             repeated = all(name in value for name in value.index.names)
@@ -202,13 +210,13 @@ class _Encoder:
             columns: Iterable[Any] = (column.tolist() for _, column in value.iloc[rows].items())
             return [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
 
-        return self._rows(len(value), len(keys), records) if keys else []
+        return self.rows(len(value), len(keys), records) if keys else []
 
     def _polars(self, polars: Any, value: Any) -> object:
         if isinstance(value, polars.DataFrame):
-            return self._rows(value.height, value.width, lambda rows: value[rows].to_dicts())
+            return self.rows(value.height, value.width, lambda rows: value[rows].to_dicts())
         if isinstance(value, polars.Series):
-            return self._rows(len(value), 1, lambda rows: value[rows].to_list())
+            return self.rows(len(value), 1, lambda rows: value[rows].to_list())
         return NotImplemented
 
     def _pydantic(self, main: Any, value: Any) -> object:

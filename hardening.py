@@ -89,7 +89,7 @@ def confine_zygote(plan: Plan, folders: list[str], proc: int) -> Site:
     if plan.mode == "namespaces":
         with step("building the private root"):
             rootfs.pivot(plan, folders)
-    return Site(plan, folders, proc, os.pidfd_open(os.getpid()), grants)
+    return Site(plan, folders, proc, libc.pidfd_open(os.getpid()), grants)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import re
 import signal
@@ -11,6 +10,7 @@ import time
 from typing import NamedTuple
 
 import framing
+from jail import libc
 from jail.plan import Exited
 from jsonrpc import STDOUT_BUFFER_BYTES
 
@@ -75,7 +75,7 @@ class Executor:
     def signal(self, number: signal.Signals) -> None:
         if self._pidfd >= 0:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                libc.call("pidfd_send_signal", self._pidfd, number, None, 0)
 
     def reset_cpu(self) -> None:
         self._cpu_before_s += self.cpu_s()
@@ -115,8 +115,8 @@ def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[int
 
 
 def _sealed_buffer(owner: contextlib.ExitStack) -> int:
-    buffer = os.memfd_create("stdout", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    buffer = libc.memfd_create("stdout")
     owner.callback(os.close, buffer)
     os.ftruncate(buffer, STDOUT_BUFFER_BYTES)
-    fcntl.fcntl(buffer, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    libc.seal_size(buffer)
     return buffer

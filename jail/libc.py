@@ -1,4 +1,7 @@
-"""The system calls that Python's `os` lacks. Each raises `OSError` with its own name."""
+"""The system calls that Python's `os` lacks. Each raises `OSError` with its own name.
+
+Builds against an old libc, such as conda's, also lack pidfds and memfds, so those are here too.
+"""
 
 import ctypes
 import os
@@ -22,6 +25,8 @@ PR_SET_NO_NEW_PRIVS = 38
 
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _MNT_DETACH = 2
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 _CAPABILITY_VERSION_3 = 0x20080522
 _SECCOMP_SET_MODE_FILTER = 1
 _BPF_INSTRUCTION_BYTES = 8
@@ -29,6 +34,9 @@ _BPF_INSTRUCTION_BYTES = 8
 # Calls that libc does not wrap. Those from 424 up have one number on every architecture.
 _NUMBERS = {
     "seccomp": {"x86_64": 317, "aarch64": 277}.get(os.uname().machine, -1),
+    "memfd_create": {"x86_64": 319, "aarch64": 279}.get(os.uname().machine, -1),
+    "pidfd_send_signal": 424,
+    "pidfd_open": 434,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
@@ -57,6 +65,18 @@ def call(name: str, *args: object) -> int:
 
 def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("pidfd_open", pid, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+
+
+def seal_size(memfd: int) -> None:
+    call("fcntl", memfd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
 
 
 def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:

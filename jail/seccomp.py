@@ -1,9 +1,9 @@
 """Compiles the table of system calls to BPF. The broker does it once; executors load the bytes."""
 
-import os
 import struct
 from collections.abc import Iterable, Sequence
 
+from jail import libc
 from jail.plan import JailError
 from jail.syscalls import ALLOW, ENOSYS, KILL, Arg, Rule
 
@@ -60,7 +60,7 @@ def _export(default: int, rows: Iterable[_Row], arch: str) -> bytes:
             raise JailError(
                 f"libseccomp refuses {call} ({error}). Install 2.5.2 or newer"
             ) from None
-    with open(os.memfd_create("filter"), "w+b") as file:
+    with open(libc.memfd_create("filter"), "w+b") as file:
         program.export_bpf(file)
         file.seek(0)
         return file.read()

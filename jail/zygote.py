@@ -57,7 +57,7 @@ def serve(prepare: Prepare, run: Run) -> NoReturn:
     try:
         proc = os.open("/proc", os.O_PATH)
         hardening.confine_keeper(plan, folders, proc)
-        keeper = os.pidfd_open(os.getpid())
+        keeper = libc.pidfd_open(os.getpid())
         if pid := os.fork():
             control.close()
             _keep(plan, pid, socket.socket(fileno=janitor_fd))
@@ -162,7 +162,7 @@ class _Zygote:
         else:
             if pid == 0:
                 self._become_executor(request, given)
-            pidfd = os.pidfd_open(pid)
+            pidfd = libc.pidfd_open(pid)
             self._children[pidfd] = (request.id, pid)
             self._poll.register(pidfd, select.POLLIN)
             self._report(Spawned(request.id), pidfd)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
+from tests import soak
 from tests.harness import Server, is_gone, until
 
 FULL = ("--policy", "full")
@@ -100,3 +101,8 @@ def test_run_that_outlasts_the_drain_is_told_so(number, drain_s):
         assert (error["code"], error["data"]["stdout"]) == (-32011, "so far\n")
         assert server.process.wait(30) == 0
     until(lambda: all(map(is_gone, family)))
+
+
+def test_short_soak(mode):
+    _, seen = soak.soak(mode, runs=300, connections=16, rounds=2)
+    assert seen.keys() == soak.KINDS.keys()

@@ -46,7 +46,7 @@ OTHER_PROCESS = {
     "stop": "os.kill(pid, signal.SIGSTOP); os.kill(pid, signal.SIGCONT)",
     "signal a thread": "check(libc.tgkill(pid, pid, signal.SIGKILL))",
     "queue a signal": "check(libc.sigqueue(pid, signal.SIGKILL, 0))",
-    "signal through a pidfd": "signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGKILL)",
+    "signal through a pidfd": "syscall(424, syscall(434, pid, 0), signal.SIGKILL, 0, 0)",
     "signal through a pipe": "fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, pid)",
     "lower its limits": "resource.prlimit(pid, resource.RLIMIT_NOFILE, (8, 8))",
     "lower its priority": "os.setpriority(os.PRIO_PROCESS, pid, 19)",
@@ -65,14 +65,14 @@ NEW_PROCESS = {
     "thread.start(); thread.join()",
 }
 UNSEEN_MEMORY = {
-    "memfd": "os.write(os.memfd_create('x'), b'x')",
+    "memfd": "os.write(check(libc.memfd_create(b'x', 0)), b'x')",
     "System V memory": "libc.shmctl(check(libc.shmget(0, 4096, 0o600)), 0, None)",
     "System V queue": "libc.msgctl(check(libc.msgget(0, 0o600)), 0, None)",
     "shared anonymous mapping": "libc.mmap.restype = ctypes.c_long\n"
     "check(libc.mmap(None, 4096, 3, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS, -1, None))",
     "shared mapping of /dev/zero": "mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096)",
     "file in /dev/shm": "os.open('/dev/shm', os.O_TMPFILE | os.O_RDWR)",
-    "larger pipe": "fcntl.fcntl(os.pipe()[1], fcntl.F_SETPIPE_SZ, 2**17)",
+    "larger pipe": "fcntl.fcntl(os.pipe()[1], 1031, 2**17)",  # F_SETPIPE_SZ
     "larger socket buffer": "socket.socketpair()[0].setsockopt(1, socket.SO_SNDBUF, 2**20)",
     "descriptors in flight": "a, b = socket.socketpair(); socket.send_fds(a, [b'x'], os.pipe())",
     "pages lent to a pipe": "data = ctypes.create_string_buffer(1)\n"

@@ -6,6 +6,7 @@ from one run to the next.
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -94,6 +95,8 @@ async def serve(settings: Settings) -> None:
             await stack.enter_async_context(microvm.Hooks(service, pool, gate).serve(settings))
         server = await listener.listen(settings, tls, service.screen, service.serve)
         stack.callback(server.close)
+        gc.freeze()
+        gc.collect()  # Full collections are now small, and so come often enough to keep memory flat.
         stops = _stop_requests(settings)
         url = listener.url(server, tls)
         log.info("listening", url=url, max_runs=settings.max_runs)

@@ -8,7 +8,9 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import gc
 import io
+import logging
 import os
 import signal
 import sys
@@ -176,6 +178,14 @@ def _job(message: jsonrpc.Request | jsonrpc.Response) -> jsonrpc.Job:
     return _decode_job(message.params)
 
 
+def _rehearse(link: Link, workspace: Workspace) -> None:
+    """Copy now, while nobody waits, the zygote's pages that a run would write to."""
+    Run(_job(jsonrpc.parse(_REHEARSAL)), link, Relay(link, False), workspace).rehearse()
+    logging.shutdown()  # The exit handler that every run has.
+    del sys.modules["__main__"]
+    gc.collect()  # So that the run gets the same memory.
+
+
 def run(cell: Cell) -> None:
     """Report ready, run the one job that comes, and wait to be killed."""
     workspace = Workspace(os.getcwd(), cell.mounts)
@@ -185,7 +195,7 @@ def run(cell: Cell) -> None:
     signal.signal(signal.SIGTERM, errors.report_position)
     link = Link(cell.channel, cell.sizes)
     if cell.warm:
-        Run(_job(jsonrpc.parse(_REHEARSAL)), link, Relay(link, False), workspace).rehearse()
+        _rehearse(link, workspace)
     link.send(jsonrpc.encode({"jsonrpc": "2.0", "method": "ready"}))
 
     job = _job(link.receive())

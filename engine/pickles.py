@@ -24,6 +24,8 @@ from engine.tools import Tool, Toolbox, UnawaitedToolCall
 
 _PROTOCOL = 5
 _ATOMS = frozenset({int, float, bool, type(None)})
+# Every Python reads their pickles. Not so all of the standard library: 3.13 moved `pathlib.Path`.
+_PLAIN_MODULES = ("builtins", "collections", "datetime", "decimal", "fractions", "uuid")
 _SHARED_TEXT_LENGTH = 256  # Shorter text is cheaper to repeat than to track.
 _CachedFunction = type(functools.cache(len))
 _DISPATCHER = functools.singledispatch(len).__code__
@@ -173,6 +175,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Tool):
             return named["tool"], (value.spec.name,)
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+            self._require(Needs.PACKAGES)
             inside = sorted(n for n in self._scope.submodules if n.startswith(f"{value.__name__}."))
             return named["module"], (value.__name__, inside)
         if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
@@ -192,7 +195,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._require(Needs.BYTECODE)
             self.owned[id(value)] = value
         elif isinstance(value, type | FunctionType | BuiltinFunctionType) and (
-            str(value.__module__).partition(".")[0] not in sys.stdlib_module_names
+            value.__module__ not in _PLAIN_MODULES
         ):
             self._require(Needs.PACKAGES)
         return reduced

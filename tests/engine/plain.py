@@ -4,6 +4,7 @@ Each program runs as a script in an empty folder, in a fork of an interpreter th
 modules, and ends through the interpreter's own exit.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 def main(corpus, *modules):
     for module in modules:
         importlib.import_module(module)
+    gc.freeze()  # Or each exit spends most of its time on those modules.
     printed = {}
     for name, code in tomllib.loads(Path(corpus).read_text()).items():
         folder = tempfile.mkdtemp(dir=".")

@@ -134,7 +134,7 @@ def test_timeout_says_where_the_program_was(client, wait):
     # The report must be written within the grace before the kill, which a busy host can miss.
     for _ in range(5):
         error = client.error(f"import asyncio\n{wait}", limits={"timeout_s": 0.15})
-        if error["data"]["stderr"]:
+        if "line 2" in error["data"]["stderr"]:
             break
     assert error["code"] == Code.TIMEOUT
     assert f"line 2, in <module>\n    {wait}" in error["data"]["stderr"]

@@ -212,10 +212,12 @@ def test_exit_handler_can_call_a_tool(run):
 def test_call_that_a_signal_interrupts_does_not_disturb_the_next(client):
     client.start(
         "import signal\n"
-        "def late(*_): raise TimeoutError\n"
+        "def late(_, frame):\n"
+        "    if frame.f_code.co_name == 'read_blocking': raise TimeoutError\n"
+        "    signal.setitimer(signal.ITIMER_REAL, 0.01)\n"
         "signal.signal(signal.SIGALRM, late)\n"
         "try:\n"
-        "    signal.setitimer(signal.ITIMER_REAL, 0.3)\n"
+        "    signal.setitimer(signal.ITIMER_REAL, 0.01)\n"
         "    call_tool('slow')\n"
         "except TimeoutError: pass\n"
         "call_tool('next')"

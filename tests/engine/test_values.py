@@ -86,6 +86,16 @@ def test_value_without_a_form_or_without_room_is_null_beside_its_repr(client, co
     assert result["repr"].startswith(text) and len(result["repr"]) < 10_000
 
 
+def test_polars_and_pydantic_values_become_plain(box):
+    code = """
+        import polars, pydantic
+        class Row(pydantic.BaseModel):
+            n: int
+        frame = polars.DataFrame({"n": [1, None]})
+        frame, frame["n"], Row(n=2)"""
+    assert completed(box.run(code)).value == [[{"n": 1}, {"n": None}], [1, None], {"n": 2}]
+
+
 def test_values_larger_than_a_message_travel_every_way(tight):
     text = "é" * 300_000
     result = tight.run("echo(given + '!')", tools=[echo], inputs={"given": text})

@@ -1,4 +1,4 @@
-# Saved state can be restored only by the Python minor version that wrote it, so that is pinned.
+# Saved state holds byte code, which belongs to one minor version of Python, so that is pinned.
 # Another base needs python3 with its venv module, and libseccomp.
 ARG BASE=python:3.13-slim-trixie
 FROM ${BASE}

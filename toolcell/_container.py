@@ -11,7 +11,6 @@ import os
 import secrets
 import shutil
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -49,14 +48,14 @@ class Container(Endpoint):
         self._running = contextlib.ExitStack()
 
     def start(self) -> None:
-        self._engine = _working_engine()
+        self._engine, version = _working_engine()
         self._name = f"toolcell-{secrets.token_hex(6)}"
         self._complaint, self._port = "", 0
         self._process = subprocess.Popen(
             [
                 *(self._engine, "run", "--rm", "--interactive", f"--name={self._name}"),
                 *(f"--publish=127.0.0.1::{_PORT}", "--env=TOOLCELL_TOKEN", *_HARDENING),
-                *(*_seccomp(self._engine), *self._volumes),
+                *(*_seccomp(version), *self._volumes),
                 *(self._image, *self._flags, "--owner-fd=0"),
             ],
             env=os.environ | {"TOOLCELL_TOKEN": self._token},
@@ -131,23 +130,23 @@ def _bind(mounts: object) -> tuple[list[str], list[str]]:
     return volumes, inside
 
 
-def _seccomp(engine: str) -> list[str]:
+def _seccomp(version: str) -> list[str]:
     """Allow `namespaces` mode, since not every Docker Desktop has Landlock."""
-    if engine == "podman" and sys.platform != "linux":
-        return []  # It would look for the file inside its virtual machine.
+    if "Podman" in version:  # Perhaps behind Docker's client.
+        return []  # Its default allows the mode, and it takes no profile over a socket.
     package = Path(__file__).parent
     installed = package / "_server"
     root = installed if installed.exists() else package.parent
     return [f"--security-opt=seccomp={root / 'deploy' / 'seccomp.json'}"]
 
 
-def _working_engine() -> str:
-    """Return the first engine that answers: Docker's client is often there without its daemon."""
+def _working_engine() -> tuple[str, str]:
+    """Return the first client whose engine answers, and its account of their versions."""
     troubles = []
     for engine in filter(shutil.which, _ENGINES):
-        answer = _ask(engine, "ps", "--quiet")
+        answer = _ask(engine, "version")
         if answer.returncode == 0:
-            return engine
+            return engine, answer.stdout
         cause = answer.stderr.strip().partition("\n")[0] or f"status {answer.returncode}"
         troubles.append(f"{engine}: {cause}")
     if troubles:

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.deploy.engine import ENGINE, HAS_APPARMOR, Running, engine
+from tests.deploy.engine import APPARMOR, ENGINE, Running, engine
 from tests.harness import PATIENCE_S, ROOT, until
 from toolcell import Sandbox, ToolcellError
 
@@ -36,7 +36,7 @@ def test_runs_with_tools_and_the_flags_given():
         assert box.run("add(1, 2)", [add]).value == 3
         info = box.info()
     assert info["limits"]["memory_mb"] == 200
-    assert info["isolation"] == ("landlock" if HAS_APPARMOR else "namespaces")
+    assert info["isolation"] == ("landlock" if APPARMOR else "namespaces")
 
 
 def test_port_is_on_loopback_and_its_token_is_needed_and_in_no_command_line(ours):

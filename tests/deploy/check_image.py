@@ -8,6 +8,7 @@ import pytest
 import trustme
 
 from tests.deploy.engine import (
+    APPARMOR,
     LOCKED_DOWN,
     Running,
     engine,
@@ -47,11 +48,25 @@ def test_readme_line_serves_confined_and_prints_its_token():
             assert_serves_confined(client)
 
 
-@pytest.mark.parametrize("mode", ["namespaces", "landlock"])
-def test_serves_read_only_and_with_no_capability(mode):
-    options = for_namespaces() if mode == "namespaces" else ["--env=TOOLCELL_ISOLATION=landlock"]
-    with serving(*LOCKED_DOWN, *options) as container, container.connect() as client:
-        assert client.ask("info")["result"]["isolation"] == mode
+def test_manuals_line_for_production_serves_in_namespaces_mode(monkeypatch):
+    manual = (ROOT / "docs/deploy.md").read_text().replace("\\\n", "")
+    line = re.search(r"(?m)^docker run -d .*", manual)[0]
+    monkeypatch.setenv("TOOLCELL_TOKEN", TOKEN)
+    monkeypatch.chdir(ROOT)
+    with reserved_name() as name:
+        engine("run", f"--name={name}", *APPARMOR, *shlex.split(line)[2:])
+        container = Running(name)
+        assert container.event("listening")["max_runs"] == 5
+        assert container.event("isolation_chosen")["isolation"] == "namespaces"
+        assert container.is_healthy()
+        with container.connect() as client:
+            assert_serves_confined(client)
+
+
+def test_landlock_mode_serves_read_only_and_with_no_capability():
+    options = (*LOCKED_DOWN, "--env=TOOLCELL_ISOLATION=landlock")
+    with serving(*options) as container, container.connect() as client:
+        assert client.ask("info")["result"]["isolation"] == "landlock"
         assert_serves_confined(client)
         assert container.is_healthy()
 
@@ -64,7 +79,7 @@ def test_server_is_unprivileged_and_cannot_change_its_own_code():
         assert engine("exec", container.name, "find", "/opt", "-writable").stdout == ""
 
 
-def test_nothing_that_the_server_or_a_program_imports_is_left_to_compile():
+def test_server_packages_and_standard_library_are_byte_compiled():
     uncompiled = """
 import importlib.util, os, pathlib, sysconfig
 roots = "/opt", *(f"{sysconfig.get_path('stdlib')}/{name}" for name in ("asyncio", "json"))

@@ -22,13 +22,13 @@ def engine(*words, check=True):
     return done
 
 
-HAS_APPARMOR = bool(re.search(r"(?m)^ *apparmor(Enabled: true)?$", engine("info").stdout))
+# On a host with AppArmor, deploy/apparmor must have been loaded.
+_HAS_APPARMOR = re.search(r"(?m)^ *apparmor(Enabled: true)?$", engine("info").stdout)
+APPARMOR = ["--security-opt=apparmor=toolcell"] if _HAS_APPARMOR else []
 
 
 def for_namespaces(profile=PROFILE):
-    """On a host with AppArmor, deploy/apparmor must have been loaded."""
-    apparmor = ["--security-opt=apparmor=toolcell"] if HAS_APPARMOR else []
-    return [f"--security-opt=seccomp={profile}", *apparmor]
+    return [f"--security-opt=seccomp={profile}", *APPARMOR]
 
 
 class Running:

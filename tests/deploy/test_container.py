@@ -40,14 +40,20 @@ def test_each_engine_that_does_not_answer_is_quoted(install):
 
 def test_podman_is_used_when_docker_has_no_daemon(install):
     install("docker", "exit 1")
-    install("podman", '[ "$1" = ps ] || { echo "Error: no such image" >&2; exit 125; }')
+    install("podman", '[ "$1" = version ] || { echo "Error: no such image" >&2; exit 125; }')
     assert complaint() == "podman could not run toolcell: Error: no such image"
 
 
 def test_dockers_hint_does_not_hide_the_cause(install):
     lines = "docker: pull access denied\\n\\nRun 'docker run --help' for more information\\n"
-    install("docker", f'[ "$1" = ps ] || {{ printf "{lines}" >&2; exit 125; }}')
+    install("docker", f'[ "$1" = version ] || {{ printf "{lines}" >&2; exit 125; }}')
     assert complaint().endswith("pull access denied")
+
+
+@pytest.mark.parametrize(("behind", "given"), [("Docker Engine", True), ("Podman Engine", False)])
+def test_seccomp_profile_goes_to_docker_alone(install, behind, given):
+    install("docker", f'[ "$1" = version ] && echo {behind} || {{ echo "$@"; exit 1; }}')
+    assert (f"--security-opt=seccomp={ROOT}/deploy/seccomp.json " in complaint()) == given
 
 
 @pytest.mark.parametrize("image", ["", "--privileged", "toolcell\n"])

@@ -227,6 +227,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return named["cached"], (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return made(kind, (value.func,), {"attrname": value.attrname})
+        # These would be stored as a name in `__main__`. A restored one has this module's name.
+        if kind.__module__ == "typing" and getattr(value, "__module__", "") in (
+            "__main__",
+            __name__,
+        ):
+            if kind.__name__ == "NewType":
+                return kind, (value.__name__, value.__supertype__)
+            if kind.__name__ in ("ParamSpec", "TypeVarTuple"):
+                return kind, (value.__name__,)
+            if kind.__name__ == "TypeAliasType":
+                alias = functools.partial(kind, type_params=value.__type_params__)
+                return alias, (value.__name__, value.__value__)
         return super().reducer_override(value)
 
 

@@ -75,6 +75,12 @@ KEPT = {
         "class Row(TypedDict):\n    a: Optional[int]\nclass N(NamedTuple):\n    a: Box[int]",
         "Row(a=1) == {'a': 1} and N(1).a == 1 and isinstance(Box[int](), Box)",
     ),
+    "names of types": (
+        "import sys, typing\nId, P = typing.NewType('Id', int), typing.ParamSpec('P')\n"
+        "exec('type Ids = list[Id]' if sys.version_info >= (3, 12) else 'Ids = list[Id]')\n"
+        "def f(ids: Ids, call: typing.Callable[P, Id]): return Id(ids[0])",
+        "f([1], None) == 1 and f.__annotations__['call'].__args__ == (P, Id)",
+    ),
     "exception": (
         "class Late(Exception):\n    def __init__(self, a, b): super().__init__(a + b)\n"
         "e = Late('x', 'y')",

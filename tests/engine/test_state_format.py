@@ -76,7 +76,8 @@ def test_another_python_gives_files_and_data_and_names_the_code(data_box, state)
 
 
 def test_other_packages_give_files_and_data_and_name_the_rest(box):
-    code = "import gone, os\nos.remove('gone.py')\nm = [gone, []]\nrows = m[1]\nk = gone.K()\nk.rows = rows"
+    code = "import gone, os\nos.remove('gone.py')\nm = [gone, []]\nrows = m[1]\n"
+    code += "k = gone.K()\nk.rows = rows"
     state = box.run(code, files={"gone.py": b"class K: pass", "a": b"x"}, keep_state=True).state
     result = completed(box.run("rows, open('a').read()", state=state))
     assert (result.value, sorted(result.state_dropped)) == ([[], "x"], ["gone", "k", "m"])

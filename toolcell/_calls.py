@@ -177,6 +177,8 @@ async def _awaited(tool: Tool, pending: Awaitable[object]) -> object:
 
 def _failure(tool: Tool, error: BaseException) -> _CallError:
     _log.debug("tool %s failed", tool.name, exc_info=error)
+    while isinstance(error, BaseExceptionGroup):  # A task group's own text only counts them.
+        error = error.exceptions[0]
     kind, message = type(error).__name__, str(error)
     if isinstance(error, KeyError | SystemExit):  # Their text is only a key or a status.
         return _CallError(f"{kind}: {message}")

@@ -6,7 +6,8 @@ The same server and tools always give the same text, so it does not spoil a prom
 from collections.abc import Iterable
 from typing import Any
 
-from toolcell._stubs import Described, stubs
+from toolcell._stubs import stubs
+from toolcell._tools import Tool
 from toolcell._wire import Info
 
 # Named first, so that a long list of their dependencies cannot push them out.
@@ -17,11 +18,14 @@ _WELL_KNOWN = (
 _MAX_PACKAGES = 40
 
 
-def definition(tools: Iterable[Described], info: Info, keep_state: bool) -> dict[str, Any]:
+def definition(
+    tools: Iterable[Tool], info: Info, keep_state: bool, notes: Iterable[str] = ()
+) -> dict[str, Any]:
+    """`notes` join the rules, ahead of the stubs, since some hosts cut a long description short."""
     code = {"type": "string", "description": "The Python program."}
     return {
         "name": "run_python",
-        "description": _description(list(tools), info, keep_state),
+        "description": _description(list(tools), info, keep_state, notes),
         "input_schema": {
             "type": "object",
             "properties": {"code": code},
@@ -31,7 +35,7 @@ def definition(tools: Iterable[Described], info: Info, keep_state: bool) -> dict
     }
 
 
-def _description(tools: list[Described], info: Info, keep_state: bool) -> str:
+def _description(tools: list[Tool], info: Info, keep_state: bool, notes: Iterable[str]) -> str:
     limits = info.limits
     rules = [
         "You get back what it prints and the value of its last expression. Filter and sum up in "
@@ -52,7 +56,7 @@ def _description(tools: list[Described], info: Info, keep_state: bool) -> str:
         rules.append("It can read and write files in its working directory.")
         rules.append(f"It can import the standard library{_packages(info.packages)}.")
     text = f"Run a Python {info.python} program in a sandbox.\n\n"
-    text += "\n".join(f"- {rule}" for rule in rules)
+    text += "\n".join(f"- {rule}" for rule in (*rules, *notes))
     if tools:
         text += (
             "\n\nThe functions below are already defined, and reach the world outside. Their "

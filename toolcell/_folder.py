@@ -30,6 +30,17 @@ def outputs(result: Result) -> dict[str, bytes]:
     return result.files | {next(names): image for image in result.images if image not in saved}
 
 
+def own_name(path: Path) -> str:
+    """Return the name by which the user knows a path: that of `.`, and not of a link's target."""
+    return Path(os.path.abspath(path)).name
+
+
+def reaches(folder: Path, file: Path) -> bool:
+    """Say whether `file` is inside `folder`, or is a link that lies there or leads there."""
+    places = file.resolve(), file.parent.resolve()
+    return any(place.is_relative_to(folder.resolve()) for place in places)
+
+
 def save(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
     """Write every file that can be written. Return the others' names, each with the cause."""
     root = Path(os.path.realpath(folder))

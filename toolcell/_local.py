@@ -50,9 +50,9 @@ class LocalServer(Endpoint):
         self._command = [*server_command(), *arguments({**defaults, **flags})]
         self._token = secrets.token_urlsafe(32)
         self._running = contextlib.ExitStack()
-        self._last_line = ""
 
     def start(self) -> None:
+        self._last_line = ""
         env = {
             name: value
             for name, value in os.environ.items()
@@ -83,8 +83,9 @@ class LocalServer(Endpoint):
         if not self._url:
             self.stop()
             relay.join(_STOP_S)
-            silent = f"the local server exited with status {self._process.returncode}"
-            raise ToolcellError(self._last_line or silent)
+            cause = self._last_line.removeprefix("toolcell: ")
+            cause = cause or f"it exited with status {self._process.returncode}"
+            raise ToolcellError(f"the local server did not start: {cause}")
 
     def address(self) -> Address:
         if self._process.poll() is not None:

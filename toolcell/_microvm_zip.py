@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 from toolcell._microvm_aws import HOOKS_PORT
+from toolcell._script import server_folder
 
 _PACKAGE = Path(__file__).parent
 _SERVER_FILES = (
@@ -19,8 +20,7 @@ _PACKAGE_FILES = ("__init__.py", "_shared/**/*.py")
 
 
 def archive(base: str | None, data: bool) -> bytes:
-    installed = _PACKAGE / "_server"
-    server = installed if installed.exists() else _PACKAGE.parent
+    server = server_folder()
     files = {"Dockerfile": _dockerfile(server, base, data).encode()}
     for folder, patterns, prefix in (
         (server, _SERVER_FILES, ""),

@@ -7,6 +7,7 @@ when the interpreter exits.
 
 import asyncio
 import functools
+import inspect
 import os
 import queue
 import ssl as tls
@@ -21,7 +22,7 @@ from toolcell._connection import Connection
 from toolcell._container import Container
 from toolcell._definition import definition
 from toolcell._endpoint import Address, Endpoint, Remote
-from toolcell._errors import ToolcellError
+from toolcell._errors import ToolcellError, bad_request
 from toolcell._job import Job, Options
 from toolcell._local import LocalServer
 from toolcell._microvm import MicroVM, MicroVMOptions
@@ -35,6 +36,7 @@ T = TypeVar("T")
 
 _RETRY_S = 30
 _MAX_RECEIVE_MB = 1024
+_UNBOUNDED_MB = 2**40  # For a private server, whose own limits are its owner's flags.
 _WAKE_S = 0.2  # Windows delivers Ctrl-C only between waits.
 
 
@@ -48,16 +50,18 @@ class _Core:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._started = self.closed = False
+        self._failure: tuple[str, int | None] | None = None
         self.pool: Pool | None = None
 
     def address(self) -> Address:
         with self._lock:
-            if self.closed:
-                raise closed_error()
+            self._check_open()
             if not self._started:
                 try:
                     self._endpoint.start()
-                except BaseException:
+                except BaseException as error:
+                    if isinstance(error, ToolcellError):
+                        self._failure = str(error), error.code
                     self.closed = True
                     self._endpoint.stop()
                     raise
@@ -73,9 +77,14 @@ class _Core:
                 self._started = False
                 self._endpoint.stop()
 
-    def _pool(self) -> Pool:
+    def _check_open(self) -> None:
+        if self._failure:  # A first run may be what starts it, and later ones need the cause too.
+            raise ToolcellError(*self._failure)
         if self.closed:
             raise closed_error()
+
+    def _pool(self) -> Pool:
+        self._check_open()
         if self.pool is None or self.pool.loop.is_closed():
             self.pool = Pool(self.address, self._retry_s)
         elif self.pool.loop is not asyncio.get_running_loop():
@@ -117,12 +126,12 @@ class _Base:
     @classmethod
     def local(cls, **flags: object) -> Self:
         """Start a private server that dies with this process. `memory_mb=2048` is `--memory-mb`."""
-        return cls._at(LocalServer(flags))
+        return cls._at(LocalServer(flags), _UNBOUNDED_MB)
 
     @classmethod
     def container(cls, image: str, **flags: object) -> Self:
         """Start `image` with Docker or Podman, for this sandbox alone. Flags are as in `local`."""
-        return cls._at(Container(image, flags))
+        return cls._at(Container(image, flags), _UNBOUNDED_MB)
 
     @classmethod
     def microvm(cls, image_arn: str, **options: Unpack[MicroVMOptions]) -> Self:
@@ -130,10 +139,10 @@ class _Base:
         return cls._at(MicroVM(image_arn, options))
 
     @classmethod
-    def _at(cls, endpoint: Endpoint) -> Self:
+    def _at(cls, endpoint: Endpoint, max_receive_mb: float = _MAX_RECEIVE_MB) -> Self:
         """Return a sandbox that owns `endpoint`."""
         box = cls.__new__(cls)
-        box._adopt(_Core(endpoint, _RETRY_S, _MAX_RECEIVE_MB))
+        box._adopt(_Core(endpoint, _RETRY_S, max_receive_mb))
         return box
 
     def _adopt(self, core: _Core) -> None:
@@ -241,6 +250,8 @@ class Sandbox(_Base):
 
         for name in "on_output", "on_call", "on_transfer":
             if callback := options.get(name):
+                if inspect.iscoroutinefunction(callback):
+                    raise bad_request(f"{name} is async, which only an AsyncSandbox can await")
                 options[name] = functools.partial(post, callback)
         job = Job(code, tools, options)
         return self._wait(lambda: self._core.run(job, self._loops.spawn), inbox)

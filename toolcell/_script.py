@@ -1,9 +1,16 @@
-"""The command that runs the server, which is a script and never an import of the SDK's."""
+"""Where the server's files are. It runs as a script, and is never an import of the SDK's."""
 
 import sys
 from pathlib import Path
 
 from toolcell._errors import ToolcellError
+
+
+def server_folder() -> Path:
+    """Return the copy inside an installed package, or else the checkout."""
+    package = Path(__file__).parent
+    installed = package / "_server"
+    return installed if installed.exists() else package.parent
 
 
 def server_command() -> list[str]:
@@ -12,6 +19,4 @@ def server_command() -> list[str]:
             "toolcell's server runs on Linux only: use Sandbox.container(IMAGE) or "
             "`toolcell run --image IMAGE`, or connect to a server's URL"
         )
-    package = Path(__file__).parent
-    installed = package / "_server" / "server.py"
-    return [sys.executable, str(installed if installed.exists() else package.parent / "server.py")]
+    return [sys.executable, str(server_folder() / "server.py")]

@@ -9,7 +9,7 @@ import inspect
 import sys
 import typing
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any
@@ -43,14 +43,20 @@ class Signature:
     """It holds no reference to its function, so that it can be cached for as long as that lives."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        target = underlying(function)
-        self.description = inspect.getdoc(target) if target.__doc__ else None
+        layers = list(_layers(function))
+        target = layers[-1]
+        # A decorator around a partial copies the docstring of that class.
+        documented = [it for it in layers if it.__doc__ not in (None, functools.partial.__doc__)]
+        self.description = inspect.getdoc(documented[0]) if documented else None
         self._slots: dict[str, _Slot] = {}
         self._rest: Hint | None = None  # Of `**kwargs`.
         # What a partial fixes, such as the user's id, is not the program's to override.
         self._fixed = frozenset(
-            function.keywords if isinstance(function, functools.partial) else ()
+            name for it in layers if isinstance(it, functools.partial) for name in it.keywords
         )
+        if isinstance(function, functools.partial):
+            # Without what `update_wrapper` adds, which would bring its bound arguments back.
+            function = functools.partial(function.func, *function.args, **function.keywords)
         signature = _inspect(function)
         definitions: Schema = {}
         properties = {}
@@ -128,18 +134,27 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     return cache[key]
 
 
-def underlying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the function that has the name, the docstring and the globals."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
+def name_of(function: Callable[..., Any]) -> str:
+    """Return the outermost name, which a partial has only if it was given one."""
+    return next((it.__name__ for it in _layers(function) if hasattr(it, "__name__")), "")
+
+
+def _layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """Yield `function`, then what each partial or decorator around it calls."""
+    for _ in range(sys.getrecursionlimit()):  # `__wrapped__` can lead in a circle.
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        else:
+            return
 
 
 def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
     """Evaluate one hint, so that another which names a missing class cannot spoil it."""
     if annotation is Parameter.empty:
         return Any
-    function = inspect.unwrap(function)
     module = sys.modules.get(getattr(function, "__module__", ""))
     namespace = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
     holder = type("Holder", (), {"__annotations__": {"hint": annotation}})

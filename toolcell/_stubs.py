@@ -8,9 +8,10 @@ import builtins
 import re
 import urllib.parse
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from toolcell._shared.names import identifier
+from toolcell._tools import Tool
 
 _MAX_DEPTH = 24
 _MAX_INLINE_CHARS = 200  # A longer type that is referred to gets a name.
@@ -24,20 +25,7 @@ _NOTED = (
 Schema = Mapping[str, Any]
 
 
-class Described(Protocol):
-    """A `Tool` is one."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def description(self) -> str | None: ...
-    @property
-    def input_schema(self) -> Schema | None: ...
-    @property
-    def output_schema(self) -> Schema | None: ...
-
-
-def stubs(tools: Iterable[Described]) -> str:
+def stubs(tools: Iterable[Tool]) -> str:
     """Return a module: a `TypedDict` for each object, then a function for each tool."""
     tools = list(tools)
     module = _Module({identifier(tool.name) for tool in tools})
@@ -175,9 +163,9 @@ class _Types:
         return self._merged[id(schema)]
 
 
-def _function(tool: Described, module: _Module) -> str:
+def _function(tool: Tool, module: _Module) -> str:
     name, wish = identifier(tool.name), _class_name(tool.name)
-    root = tool.input_schema or {}
+    root = tool.input_schema
     types = _Types(root, module, is_result=False)
     schema = types.merged(root)
     parameters, notes, odd = [], [], {}

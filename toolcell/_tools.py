@@ -6,7 +6,7 @@ from typing import Any
 
 from toolcell._errors import bad_request
 from toolcell._shared import names
-from toolcell._signature import signature_of, underlying
+from toolcell._signature import name_of, signature_of
 
 
 class Tool:
@@ -81,7 +81,7 @@ def collect(tools: Tools) -> dict[str, Tool]:
 def _name(function: Callable[..., Any]) -> str:
     if not callable(function) or inspect.isclass(function):
         raise bad_request(f"tools must be a list of functions or Tool objects, not of {function!r}")
-    name = getattr(underlying(function), "__name__", "")
+    name = name_of(function)
     if not name.isidentifier():
         raise bad_request(f"{function!r} has no name: pass it as Tool(name, function)")
     return name

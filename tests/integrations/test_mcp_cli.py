@@ -28,7 +28,8 @@ def refusal(*args):
 
 @pytest.mark.anyio
 async def test_host_reads_dir_saves_to_out_and_the_sandbox_holds_no_credential(tmp_path):
-    (tmp_path / "my data").mkdir()
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "my data").symlink_to("v2")
     (tmp_path / "my data/n.txt").write_text("40")
     wrapper = tmp_path / "wrapper"
     wrapper.write_text(f"#!/bin/sh\nexec {TOOLCELL} mcp --config {tmp_path}/servers.json\n")
@@ -54,7 +55,7 @@ async def test_host_reads_dir_saves_to_out_and_the_sandbox_holds_no_credential(t
             assert "Error" in await host.error("open('my data/n.txt', 'w')")
             assert "Error" in await host.error(f"open({str(config)!r})")
             assert SECRET not in await host.text("import os; print(os.environ)")
-    assert "my data/, read-only" in description
+    assert description.index("my data/, read-only") < description.index("def up_add")
     assert "_run_python" not in description and "server own" not in description
     assert "cannot be an upstream of toolcell" in (tmp_path / "stderr").read_text()
     assert [(it.name, it.read_text()) for it in (tmp_path / "out").iterdir()] == [

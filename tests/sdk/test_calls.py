@@ -68,6 +68,7 @@ def raises(error):
         (ValueError("no such order"), "no such order"),
         (KeyError("EUR"), "KeyError: 'EUR'"),
         (TimeoutError(), "TimeoutError"),
+        (ExceptionGroup("a task group", [ValueError("no such order")]), "no such order"),
         (SystemExit(3), "SystemExit: 3"),
         (asyncio.CancelledError(), "ancelled"),
         (StopIteration(), "StopIteration"),
@@ -110,24 +111,34 @@ def test_results_follow_the_json_rules(box):
 
 
 def test_end_of_a_run_cancels_async_tools_and_names_what_may_take_effect(run):
-    cancelled, release = threading.Event(), threading.Event()
+    cancelled, release, started = threading.Event(), threading.Event(), threading.Semaphore(0)
 
     async def waits():
         try:
+            started.release()
             await asyncio.Event().wait()
         finally:
             cancelled.set()
 
     def blocks():
+        started.release()
         release.wait(PATIENCE_S)
 
-    code = "import asyncio\nawait quick()\nawait asyncio.gather(waits(), blocks())"
-    result = run(code, [Tool("quick", lambda: 1), waits, blocks], tool_wait_s=0.5)
+    def both_started():
+        return all(started.acquire(timeout=PATIENCE_S) for _ in range(2))
+
+    code = """
+import asyncio, os
+pending = asyncio.gather(waits(), blocks())
+await both_started()
+os._exit(1)
+"""
+    result = run(code, [waits, blocks, both_started])
     run("1")  # An AsyncSandbox's loop turns only while it is used.
     release.set()
-    assert result.status == "timeout" and cancelled.wait(PATIENCE_S)
-    statuses = [(call.tool, call.status) for call in result.calls]
-    assert statuses == [("quick", "succeeded"), ("waits", "running"), ("blocks", "running")]
+    assert result.status == "crashed" and cancelled.wait(PATIENCE_S)
+    statuses = {call.tool: call.status for call in result.calls}
+    assert statuses == {"both_started": "succeeded", "waits": "running", "blocks": "running"}
     assert "blocks(): may still take effect" in result.text()
 
 

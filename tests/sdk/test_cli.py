@@ -96,6 +96,7 @@ def test_json_is_all_that_stdout_has(cli):
         ("1", ["--file", "absent.csv"], 2, "absent.csv"),
         ("1", ["--file", "tools.py", "--file", "./tools.py"], 2, "two of the files"),
         ("1", ["--out", "tools.py/sub"], 2, "--out"),
+        ("open('tools.py', 'w')", ["--tools", "tools.py", "--out", "."], 2, "could rewrite"),
         ("1".encode("utf-16"), [], 2, "UTF-8"),
     ],
 )
@@ -159,6 +160,25 @@ def test_files_go_in_and_out_with_progress(cli):
     assert done.exit_code == 0 and Path("a/b/data/copy").read_bytes() == bytes(9 * 2**20)
     assert "sent 9.0 of 9.0 MB" in done.stderr and "received 9.0 of 9.0 MB" in done.stderr
     assert "--out" in cli("open('a', 'w').close()").stderr
+
+
+def test_linked_folder_keeps_the_name_it_was_given_and_what_is_left_out_is_named(cli):
+    Path("v2").mkdir()
+    Path("data").symlink_to("v2")
+    for name, target in ("file", "../tools.py"), ("folder", ".."), ("broken", "absent"):
+        Path("v2", name).symlink_to(target)
+    done = cli("import os; os.listdir('data')", "--file", "data")
+    assert done.stdout == "['file']\n"
+    assert "left out data/folder" in done.stderr and "left out data/broken" in done.stderr
+
+
+def test_folder_of_too_many_files_is_refused(cli, monkeypatch):
+    monkeypatch.setattr("toolcell._cli.sources.MAX_FILES", 2)
+    Path("second").touch()
+    assert cli("1", "--file", ".").exit_code == 0
+    Path("third").touch()
+    done = cli("1", "--file", ".")
+    assert done.exit_code == 2 and "over 2 files" in done.stderr
 
 
 def test_file_that_cannot_be_saved_fails_the_command_and_spares_the_others(cli):

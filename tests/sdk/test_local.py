@@ -6,19 +6,12 @@ import sys
 import psutil
 import pytest
 
-from tests.harness import ROOT, until
+from tests.harness import ROOT, is_gone, until
 from toolcell import AsyncSandbox, Sandbox, ToolcellError
 
 
 def process_of(box):
     return psutil.Process(box._core._endpoint._process.pid)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_flags_apply_and_ambient_settings_cannot_expose_the_server(tmp_path, monkeypatch):
@@ -28,10 +21,12 @@ def test_flags_apply_and_ambient_settings_cannot_expose_the_server(tmp_path, mon
         monkeypatch.setenv(f"TOOLCELL_{name}", value)
     (tmp_path / "f").write_text("mounted")
     tmp_path.chmod(0o755)
+    monkeypatch.setattr("toolcell._sandbox._MAX_RECEIVE_MB", 0)  # It has no flag here.
     mounts = [f"{tmp_path}:a", f"{tmp_path}:b"]
     with Sandbox.local(memory_mb=2048, preload=["wave", "tomllib"], mount=mounts) as box:
         code = "import sys; 'wave' in sys.modules, open('a/f').read(), open('b/f').read()"
         assert box.run(code).value == [True, "mounted", "mounted"]
+        assert box.run("open('new', 'w').write('x')").files == {"new": b"x"}
         limits = box.info()["limits"]
         assert (limits["memory_mb"], limits["cpu_s"]) == (2048, 7)
         url, server = box._core.address().url, process_of(box)
@@ -42,11 +37,16 @@ def test_flags_apply_and_ambient_settings_cannot_expose_the_server(tmp_path, mon
     assert is_gone(server)
 
 
-@pytest.mark.parametrize("flags", [{"memroy_mb": 1}, {"memory_mb": "lots"}])
-def test_server_that_cannot_start_raises_its_one_line(flags):
-    with pytest.raises(ToolcellError, match=r"--mem[ory]+-mb") as caught:
-        Sandbox.local(**flags)
-    assert "\n" not in str(caught.value)
+def test_server_that_cannot_start_raises_its_one_line():
+    with pytest.raises(ToolcellError, match=r"\Athe local server did not start: No .*--memroy.*\Z"):
+        Sandbox.local(memroy_mb=1)
+
+
+def test_every_run_on_a_server_that_could_not_start_is_told_why():
+    box = AsyncSandbox.local(memory_mb="lots")
+    for _ in range(2):
+        with pytest.raises(ToolcellError, match=r"\A.*--memory-mb.*\Z"):
+            asyncio.run(box.run("1"))
 
 
 def test_off_linux_it_says_so(monkeypatch):

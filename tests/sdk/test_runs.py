@@ -108,6 +108,13 @@ def test_async_callback_is_awaited(server):
     assert "".join(seen) == "1\n"
 
 
+def test_async_callback_is_refused_where_nothing_would_await_it(box):
+    async def on_output(stream, text): ...
+
+    with pytest.raises(ToolcellError, match=r"on_output is async.*AsyncSandbox"):
+        box.run("print(1)", on_output=on_output)
+
+
 @pytest.mark.parametrize("error", [ValueError("mine"), ToolcellError("mine", -32602)], ids=repr)
 def test_callbacks_exception_ends_the_run_and_reaches_the_caller(run, error):
     def on_call(call):

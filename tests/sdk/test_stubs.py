@@ -3,7 +3,6 @@ import dataclasses
 import datetime
 import decimal
 import enum
-from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,7 +30,7 @@ def get_orders(since: datetime.date, status: Status | None = None) -> tuple[Orde
 
 
 def described(input_schema=None, output_schema=None, name="f", description=None):
-    return SimpleNamespace(**locals())
+    return Tool(name, lambda: None, input_schema or {}, description, output_schema=output_schema)
 
 
 def loaded(text):

@@ -215,6 +215,38 @@ def test_program_cannot_set_what_the_schema_hides(box):
         assert "has no argument 'user'. Its arguments: limit" in result.error.message
 
 
+def test_what_a_partial_binds_stays_hidden_under_any_wrapping(box):
+    def orders(user: str, limit: int = 1):
+        """List orders."""
+        return user
+
+    def decorated(function):
+        @functools.wraps(function)
+        def wrapper(*args, **keywords):
+            return function(*args, **keywords)
+
+        return wrapper
+
+    def named(*args, **keywords):
+        return functools.update_wrapper(functools.partial(orders, *args, **keywords), orders)
+
+    for function in (
+        decorated(functools.partial(orders, user="ann")),
+        functools.lru_cache(functools.partial(orders, user="ann")),
+        decorated(named(user="ann")),
+        functools.partial(named(user="ann")),
+        named("ann"),
+    ):
+        tool = Tool("orders", function)
+        assert (list(tool.input_schema["properties"]), tool.description) == (
+            ["limit"],
+            "List orders.",
+        )
+        assert box.run("orders(2)", [tool]).value == "ann"
+        result = box.run("call_tool('orders', {'user': 'bob'})", [tool])
+        assert "has no argument 'user'" in result.error.message
+
+
 @pytest.mark.parametrize("shown", [{}, {"properties": {"id": {}}}])
 def test_closed_schema_closes_a_function_that_takes_anything(box, shown):
     tool = Tool("get", lambda **args: args, {**shown, "additionalProperties": False})

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from toolcell import _folder
 from toolcell._cli.exits import CommandError, Exit, reported
 from toolcell._cli.terminal import one_line
 
@@ -115,20 +116,19 @@ def _mounts(folders: Sequence[Path], url: str | None) -> dict[str, Path]:
             "the server at --url cannot see --dir. Start that server with --mount instead."
         )
     mounts: dict[str, Path] = {}
-    for folder in map(Path.resolve, folders):
-        name = folder.name.replace(":", "_").strip() or "root"
-        if mounts.setdefault(name, folder) != folder:
+    for folder in folders:
+        name = _folder.own_name(folder).replace(":", "_").strip() or "root"
+        if mounts.setdefault(name, folder.resolve()) != folder.resolve():
             raise click.UsageError(f"two folders given with --dir are named {name}.")
     return mounts
 
 
 def _keep_apart(config: Path, folders: Sequence[Path], out: Path | None) -> None:
     """The config holds credentials, and commands that run outside the sandbox."""
-    places = config.resolve(), config.parent.resolve()
     risks = [(folder, "--dir", "read its credentials") for folder in folders]
     risks += [(out, "--out", "rewrite its commands")] if out else []
     for folder, flag, risk in risks:
-        if any(place.is_relative_to(folder.resolve()) for place in places):
+        if _folder.reaches(folder, config):
             raise CommandError(
                 f"{config} is inside {folder} ({flag}), where a program could {risk}. "
                 "Move it, or give a narrower folder.",

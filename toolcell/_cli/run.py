@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import click
 
+from toolcell import _folder
 from toolcell._cli.exits import CommandError, Exit, reported
 from toolcell._cli.terminal import Terminal
 from toolcell._result import Result
@@ -78,9 +79,15 @@ def run(
         from toolcell._cli import sources, target
         from toolcell._sandbox import Sandbox
 
+        if tools and out and _folder.reaches(out, tools):
+            raise CommandError(
+                f"{tools} is inside {out} (--out), where a program could rewrite it and so run "
+                "outside the sandbox. Give --out a folder of its own.",
+                Exit.BAD_USAGE,
+            )
         code = sources.read_program(program)
         offered = sources.load_tools(tools) if tools else []
-        named = sources.name_files(files)
+        named = sources.name_files(files, terminal.note)
         if out:
             _make_folder(out)
         with target.sandbox(Sandbox, url, image, timeout_s=timeout_s, memory_mb=memory_mb) as box:
@@ -113,8 +120,6 @@ def _make_folder(out: Path) -> None:
 
 
 def _save(result: Result, out: Path | None, terminal: Terminal) -> bool:
-    from toolcell import _folder
-
     files = _folder.outputs(result)
     if not out:
         if files:

@@ -6,14 +6,17 @@ A fault in any of them is one line that names the file and the cause.
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from toolcell import _folder
 from toolcell._cli.exits import CommandError, Exit
 from toolcell._errors import ToolcellError
+from toolcell._shared.archive import MAX_FILES
 from toolcell._tools import Tool, collect
 
 _MAX_PROGRAM_BYTES = 64 * 2**20
@@ -65,20 +68,34 @@ def _is_offered(name: str, member: object) -> bool:
     )
 
 
-def name_files(paths: Iterable[Path]) -> dict[str, Path]:
+def name_files(paths: Iterable[Path], note: Callable[[str], None]) -> dict[str, Path]:
     """Give each file its own name in the workspace, and each folder its tree."""
     files: dict[str, Path] = {}
     for path in paths:
-        if path.is_dir():
-            inside = (file for file in sorted(path.rglob("*")) if file.is_file())
-            top = Path(path.resolve().name)
-            found = {(top / file.relative_to(path)).as_posix(): file for file in inside}
-        else:
-            found = {path.name: path}
-        if twice := found.keys() & files.keys():
-            raise _bad(f"two of the files given with --file are named {min(twice)}")
-        files |= found
+        top = Path(_folder.own_name(path))
+        for file in _tree(path, note) if path.is_dir() else [path]:
+            name = (top / file.relative_to(path)).as_posix()
+            if name in files:
+                raise _bad(f"two of the files given with --file are named {name}")
+            if len(files) == MAX_FILES:
+                raise _bad(f"--file names over {MAX_FILES} files: pack them, or give fewer")
+            files[name] = file
     return files
+
+
+def _tree(folder: Path, note: Callable[[str], None]) -> Iterator[Path]:
+    """Name whatever is left out, since a program cannot tell that a part of its data is missing."""
+
+    def refuse(error: OSError) -> None:
+        raise _bad(f"cannot read {error.filename} (--file): {error.strerror}")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        links = [name for name in folders if os.path.islink(Path(parent, name))]
+        for path in (Path(parent, name) for name in sorted(names + links)):
+            if os.path.isfile(path):
+                yield path
+            else:
+                note(f"left out {path}: it is not a file, or a link to one")
 
 
 def _bad(message: str) -> CommandError:

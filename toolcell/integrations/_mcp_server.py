@@ -19,11 +19,13 @@ from mcp import MCPError, stdio_server, types
 from mcp.server import Server
 
 from toolcell import _folder
+from toolcell._definition import definition
 from toolcell._errors import ToolcellError
 from toolcell._result import Result
 from toolcell._sandbox import AsyncSandbox
 from toolcell._shared import __version__
 from toolcell._threads import in_thread
+from toolcell._wire import Info
 from toolcell.integrations._mcp_config import Config
 from toolcell.integrations._mcp_upstream import Catalog, Timeouts, discover
 
@@ -57,15 +59,12 @@ class _Session:
     async def list_tools(self, _: object, __: object) -> types.ListToolsResult:
         catalog = await asyncio.shield(self._catalog)
         try:
-            definition = await self._box.tool_definition(catalog.tools, keep_state=True)
+            info = msgspec.convert(await self._box.info(), Info)
         except ToolcellError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
-        # Hosts cut a long description short, so these go ahead of the stubs.
-        rules, gap, stubs = definition["description"].partition("\n\nThe functions below")
-        notes = "".join(f"\n- {note}" for note in self._notes(catalog))
-        definition["description"] = f"{rules}{notes}{gap}{stubs}"
-        definition["input_schema"]["properties"]["reset"] = _RESET
-        return types.ListToolsResult(tools=[types.Tool(**definition)])
+        tool = definition(catalog.tools, info, keep_state=True, notes=self._notes(catalog))
+        tool["input_schema"]["properties"]["reset"] = _RESET
+        return types.ListToolsResult(tools=[types.Tool(**tool)])
 
     def _notes(self, catalog: Catalog) -> list[str]:
         notes = ["Figures drawn with matplotlib come back as images."]

@@ -5,10 +5,12 @@ is told the message and never a traceback.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from threading import current_thread, main_thread
 from typing import Any
 
 from msgspec import Raw
@@ -171,7 +173,11 @@ class Calls:
 async def _awaited(tool: Tool, pending: Awaitable[object]) -> object:
     try:
         return await pending
-    except (Exception, SystemExit) as error:  # Out of a task, SystemExit would stop the loop.
+    except (asyncio.CancelledError, GeneratorExit):
+        raise
+    except BaseException as error:  # Out of a task, some would stop the loop that all runs share.
+        if isinstance(error, KeyboardInterrupt) and current_thread() is main_thread():
+            raise  # Only there can it be Ctrl-C.
         return _failure(tool, error)
 
 
@@ -179,7 +185,9 @@ def _failure(tool: Tool, error: BaseException) -> _CallError:
     _log.debug("tool %s failed", tool.name, exc_info=error)
     while isinstance(error, BaseExceptionGroup):  # A task group's own text only counts them.
         error = error.exceptions[0]
-    kind, message = type(error).__name__, str(error)
+    kind, message = type(error).__name__, ""
+    with contextlib.suppress(Exception):  # Its `__str__` is the tool's code too.
+        message = str(error)
     if isinstance(error, KeyError | SystemExit):  # Their text is only a key or a status.
         return _CallError(f"{kind}: {message}")
     return _CallError(message or kind)

@@ -152,6 +152,18 @@ def test_final_answer_still_works_after_a_step_made_it_a_variable(agent):
     assert agent("final_answer = 5", "final_answer(6)\n1 / 0").run("task") == 6
 
 
+def test_tool_that_a_variable_hid_is_back_for_the_next_task(agent):
+    it = agent("scale = scale(1)", "final_answer(scale)", "final_answer(scale(2))")
+    assert (it.run("first"), it.run("second")) == (2, 4)
+
+
+def test_failed_call_shows_only_the_models_own_lines(agent):
+    it = agent("final_answer(object())", "final_answer(0)")
+    it.run("task")
+    error = str(steps(it)[0].error)
+    assert "no JSON form" in error and error.count("  File ") == 1
+
+
 def test_custom_final_answer_tool_decides_the_answer(agent):
     class Strict(FinalAnswerTool):
         def forward(self, answer):

@@ -49,6 +49,11 @@ def test_blocked_tool_does_not_stall_keepalives(box, monkeypatch, is_async):
     assert box.run("tool()", [Tool("tool", block_a_loop if is_async else block)]).value is True
 
 
+class UnprintableError(Exception):
+    def __str__(self):
+        return self.absent
+
+
 def raises(error):
     def tool():
         raise error
@@ -69,6 +74,8 @@ def raises(error):
         (KeyError("EUR"), "KeyError: 'EUR'"),
         (TimeoutError(), "TimeoutError"),
         (ExceptionGroup("a task group", [ValueError("no such order")]), "no such order"),
+        (UnprintableError(), "UnprintableError"),
+        (BaseException("no such order"), "no such order"),
         (SystemExit(3), "SystemExit: 3"),
         (asyncio.CancelledError(), "ancelled"),
         (StopIteration(), "StopIteration"),
@@ -82,6 +89,11 @@ def test_exception_reaches_the_program_as_its_message(run, error, message):
         assert message in result.value and len(result.value) < 5000
         assert "Traceback" not in result.value and __file__ not in result.value
         assert result.calls[0].status == "failed" and message in result.calls[0].error
+
+
+def test_interrupt_that_a_tool_raises_off_the_main_thread_spares_the_sandbox(box):
+    for tool in raises(KeyboardInterrupt()):
+        assert box.run(CATCH, [tool]).value == "KeyboardInterrupt"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ shapes, and reaches builtins through its closure.
 def _toolcell_wrap(tool: object, is_final: bool) -> object:
     """Return `tool` with Pillow images carried as PNG, and ending the step if it `is_final`."""
     assert callable(tool)
-    has, stop = hasattr, SystemExit
+    has, stop, failure = hasattr, SystemExit, Exception
 
     def pack(value: object) -> object:
         match value:
@@ -36,7 +36,11 @@ def _toolcell_wrap(tool: object, is_final: bool) -> object:
         return value
 
     def call(*args: object, **keywords: object) -> object:
-        result = tool(*[pack(arg) for arg in args], **{k: pack(v) for k, v in keywords.items()})
+        try:
+            result = tool(*[pack(arg) for arg in args], **{k: pack(v) for k, v in keywords.items()})
+        except failure as error:
+            error.__traceback__ = None  # The model is shown its own lines, and none of these.
+            raise
         if is_final:
             raise stop  # Not an Exception, and a clean end: the step's variables are kept.
         return unpack(result)

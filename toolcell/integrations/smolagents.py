@@ -59,7 +59,8 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self._owns_sandbox = sandbox is None
         self._kept: bytes | None = None
         self._tools: list[Tool] = []
-        self._needs_wrapping: list[str] = []
+        self._wrapped: set[str] = set()
+        self._to_restore: list[str] = []  # The tools that a variable may be hiding.
         self._answers: list[object] = []
         self._running = False
 
@@ -67,9 +68,10 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         """Offer the agent's tools and managed agents as functions."""
         self._check_idle()
         self._tools = [self._offer(name, tool) for name, tool in tools.items()]
-        self._needs_wrapping = [
+        self._wrapped = {
             name for name, tool in tools.items() if name == _FINAL or _may_carry_images(tool)
-        ]
+        }
+        self._to_restore = list(tools)
 
     def send_variables(self, variables: dict[str, Any]) -> None:
         """Define each as a copy, or as its JSON form if the sandbox does not have its class."""
@@ -88,7 +90,7 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self._check_idle()
         self.state["_print_outputs"] = ""
         self._answers = []
-        self._wrap_tools()
+        self._restore_tools()
         self._running = True
         try:
             result = self._run(code_action)
@@ -96,7 +98,7 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             self._running = False
         undone, self._kept = result.state == self._kept, result.state
         if _FINAL in code_action:  # The step may have made a variable of it.
-            self._needs_wrapping = [_FINAL for tool in self._tools if tool.name == _FINAL]
+            self._to_restore = list(self._wrapped & {_FINAL})
         logs = self.state["_print_outputs"] = _logs(result)
         if self._answers:
             return CodeOutput(self._answers[0], logs, is_final_answer=True)
@@ -140,16 +142,18 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         attempts = "".join(_UNPICKLE.format(name=name) for name in pickles)
         return list(self._prepare(f"__copied__ = []{attempts}__copied__", pickles))
 
-    def _wrap_tools(self) -> None:
-        if not self._needs_wrapping:
+    def _restore_tools(self) -> None:
+        if not self._to_restore:
             return
         lines = [inspect.getsource(_smolagents_guest)]
-        for name in map(identifier, self._needs_wrapping):
+        for tool in self._to_restore:
+            name = identifier(tool)
             # Deleting the variable brings back the tool that it hid.
             lines += [f"{name} = None", f"del {name}"]
-            lines.append(f"{name} = _toolcell_wrap({name}, {name == _FINAL})")
+            if tool in self._wrapped:
+                lines.append(f"{name} = _toolcell_wrap({name}, {name == _FINAL})")
         self._prepare("\n".join([*lines, "del _toolcell_wrap"]))
-        self._needs_wrapping = []
+        self._to_restore = []
 
     def _offer(self, name: str, tool: Any) -> Tool:
         inputs = {

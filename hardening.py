@@ -10,6 +10,7 @@ import os
 import resource
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 
 from jail import janitor, landlock, libc, namespaces, privileges, rlimits, rootfs
 from jail.plan import SELF, JailError, Plan
@@ -78,6 +79,9 @@ def confine_keeper(plan: Plan, folders: list[str], proc: int) -> None:
             namespaces.rename_host()
             namespaces.isolate_next_child()
     else:
+        for folder in readable:
+            if Path(plan.workspaces).is_relative_to(folder):
+                raise JailError(f"runs could read each other's files: TMPDIR is inside {folder}")
         with step("making the folder for workspaces"):
             privileges.drop()
             os.mkdir(plan.workspaces, 0o700)

@@ -96,7 +96,7 @@ async def serve(settings: Settings) -> None:
         server = await listener.listen(settings, tls, service.screen, service.serve)
         stack.callback(server.close)
         gc.freeze()
-        gc.collect()  # Full collections are now small, and so come often enough to keep memory flat.
+        gc.collect()  # Full collections are now small, so they come often and keep memory flat.
         stops = _stop_requests(settings)
         url = listener.url(server, tls)
         log.info("listening", url=url, max_runs=settings.max_runs)

@@ -19,7 +19,7 @@ FIXES: dict[Mode, str] = {
     "namespaces": "it needs Linux 5.14 with unprivileged user namespaces and, in a container, "
     "the seccomp profile in deploy/",
     "landlock": "it needs Linux 5.13 with `landlock` in the kernel's lsm= list, a writable "
-    "TMPDIR, and a Python that an ordinary user can read",
+    "TMPDIR (in a read-only container, --tmpfs /tmp), and a Python that an ordinary user can read",
 }
 _NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts")
 _ADDRESS_SPACE_SLACK_BYTES = (

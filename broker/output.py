@@ -11,7 +11,9 @@ from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
 
 _READ_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # What a pipe holds, so one read empties it.
 
-Forward = Callable[[str, str], None]
+_BEHIND_S = 0.05
+
+Forward = Callable[[str, str], bool]  # Returns whether the client is keeping up.
 
 
 def clip(data: bytes, max_bytes: int, missing_bytes: int = 0) -> str:
@@ -59,6 +61,10 @@ class Output:
             _Stream("stderr", executor.stderr, max_bytes),
         )
         self._loop = asyncio.get_running_loop()
+        self._pause: asyncio.TimerHandle | None = None
+        self._listen()
+
+    def _listen(self) -> None:
         for stream in self._streams:
             self._loop.add_reader(stream.pipe, self._read, stream)
 
@@ -74,6 +80,8 @@ class Output:
         self._add(self._streams[0], shared[STDOUT_HEADER_BYTES:][:length])
 
     def close(self) -> None:
+        if self._pause:
+            self._pause.cancel()
         for stream in self._streams:
             self._loop.remove_reader(stream.pipe)
 
@@ -106,4 +114,6 @@ class Output:
         if self._forward and self._forwardable_bytes:
             sendable = stream.decode(data).encode()[: self._forwardable_bytes]
             self._forwardable_bytes -= len(sendable)
-            self._forward(stream.name, sendable.decode(errors="ignore"))
+            if not self._forward(stream.name, sendable.decode(errors="ignore")):
+                self.close()  # Let the pipes collect small writes into a few large messages.
+                self._pause = self._loop.call_later(_BEHIND_S, self._listen)

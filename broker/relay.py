@@ -37,6 +37,7 @@ from jsonrpc import (
 )
 
 _MAX_LISTED_CHARS = 2000
+_DEAR_S, _REST = 0.003, 9  # After a message that took this long, a run rests nine times as long.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -86,9 +87,12 @@ class Relay:
                 heard = True
                 if self._closed:
                     break
+                started = time.thread_time()
                 if verdict := self._from_executor(body):
                     return verdict
-                await asyncio.sleep(0)  # A flood must not hold the loop.
+                # A flood must not hold the loop, nor may messages that are dear to decode.
+                spent_s = time.thread_time() - started
+                await asyncio.sleep(_REST * spent_s if spent_s > _DEAR_S else 0)
                 await self._peer.caught_up.wait()
         except ConnectionError:  # The kernel's word that it closed with bytes unread.
             self.never_read_its_job = not heard

@@ -36,12 +36,15 @@ class Run:
         self._asked = time.monotonic()
         self._claim: Claim | None = None
         self._verdict: Verdict | None = None
+        self._called_off: RpcError | None = None  # Came too late to count, but forbids a retry.
         self._decided = asyncio.Event()
         self._facts: dict[str, object] = {}
 
     def end(self, verdict: Verdict) -> bool:
         """Decide how the run ends, unless that is decided. Return whether this verdict counts."""
         if self._verdict is not None:
+            if isinstance(verdict, RpcError) and verdict.code in (Code.CANCELLED, Code.INTERRUPTED):
+                self._called_off = verdict
             return False
         self._verdict = verdict
         self._decided.set()
@@ -149,7 +152,7 @@ class Run:
         code = verdict.code if isinstance(verdict, RpcError) else None
         if code == Code.CRASHED and relay.never_read_its_job:
             # It died while it waited in the pool, so the run can have another.
-            self.relay = self._verdict = None
+            self.relay, self._verdict = None, self._called_off
             self._decided = asyncio.Event()
             return
         wall_s, cpu_s, status = relay.clock.wall_s(), executor.cpu_s(), executor.status()
@@ -176,11 +179,12 @@ class Run:
         self._answer(message)
         self._facts = {**usage, "output_bytes": output.total_bytes, "response_bytes": len(message)}
 
-    def _forward(self, stream: str, text: str) -> None:
+    def _forward(self, stream: str, text: str) -> bool:
         step = self._settings.max_message_bytes // _MAX_ESCAPED_BYTES
         for start in range(0, 0 if self.answered else len(text), step):
             piece = {"stream": stream, "text": text[start : start + step]}
             self._peer.post(jsonrpc.notification("output", piece))
+        return self._peer.caught_up.is_set()
 
     def _record(self) -> None:
         if isinstance(self._verdict, RpcError):

@@ -10,7 +10,6 @@ import site
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import msgspec
@@ -58,7 +57,9 @@ class Spawner:
     """Call `start` once and `stop` once. `ended` is set when the zygote is gone."""
 
     def __init__(self, plan: Plan) -> None:
-        workspaces = f"{os.path.realpath(tempfile.gettempdir())}/toolcell-{secrets.token_hex(8)}"
+        # Not tempfile's choice, which fails on a read-only root even if no folder is needed.
+        scratch = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
+        workspaces = f"{scratch}/toolcell-{secrets.token_hex(8)}"
         self._plan = msgspec.structs.replace(plan, workspaces=workspaces)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)

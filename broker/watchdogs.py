@@ -5,6 +5,7 @@ None of them answers the client: the run's owner does, on the first verdict.
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import time
@@ -21,8 +22,8 @@ _WORKSPACE_POLL_S = 0.05
 _SHORTEST_SLEEP_S = 0.005
 _EXIT_STATUS_S = 5
 _CORES = os.cpu_count() or 1
-_MANY_THREADS = 16
-_LOWEST_PRIORITY = 19
+_MANY_THREADS = 8
+_WEIGHT_OF_A_NICE_STEP = 1.25
 
 
 class Clock:
@@ -69,23 +70,25 @@ async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
 
 async def memory(executor: Executor, limits: Limits) -> RpcError:
     await asyncio.sleep(_MEMORY_POLL_S)
-    cpu_s, polled = executor.cpu_s(), time.monotonic()
+    crowd = _MANY_THREADS
     while status := executor.status():
         if max(status.peak_bytes, status.held_bytes) > limits.memory_mb * MB:
             return out_of_memory(limits)
-        before, (cpu_s, polled) = (cpu_s, polled), (executor.cpu_s(), time.monotonic())
-        if status.threads > _MANY_THREADS and cpu_s - before[0] > 1.25 * (polled - before[1]):
-            _demote(executor)
+        if status.threads > crowd:
+            crowd = status.threads
+            _demote(executor, crowd)
         await asyncio.sleep(_MEMORY_POLL_S)
     # The main thread has ended. Others may live on, in memory that can no longer be read.
     return await death(executor)
 
 
-def _demote(executor: Executor) -> None:
-    """Keep a crowd of busy threads from starving other runs, and this watchdog."""
+def _demote(executor: Executor, threads: int) -> None:
+    """Keep a crowd of threads from starving other runs: together they weigh as `_MANY_THREADS`."""
+    niceness = os.nice(0) + math.ceil(math.log(threads / _MANY_THREADS, _WEIGHT_OF_A_NICE_STEP))
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{executor.pid}/task"):
-            os.setpriority(os.PRIO_PROCESS, int(thread), _LOWEST_PRIORITY)
+            with contextlib.suppress(OSError):  # It has ended, or is nicer already.
+                os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
 
 
 def out_of_memory(limits: Limits) -> RpcError:

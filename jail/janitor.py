@@ -20,6 +20,7 @@ from pathlib import Path
 from jail.plan import MAX_FILES, Plan
 
 _MAX_DEPTH = 128
+_MAX_MAPS_BYTES = 4 * 2**20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -90,7 +91,10 @@ def _open_and_unlinked(pid: str) -> Iterator[os.stat_result]:
 
 
 def _deleted_mappings(home: str, pid: str) -> set[int]:
-    maps = Path(f"/proc/{pid}/maps").read_bytes().split(b"\n")
+    with open(f"/proc/{pid}/maps", "rb") as file:
+        maps = file.read(_MAX_MAPS_BYTES).split(b"\n")
+        if file.read(1):  # Each row holds a path of the program's choosing.
+            raise OSError("there are too many mappings to read")
     inside = os.fsencode(f" {home}/")
     return {int(row.split()[4]) for row in maps if row.endswith(b"(deleted)") and inside in row}
 

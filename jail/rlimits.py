@@ -10,7 +10,7 @@ def apply(plan: Plan) -> None:
         resource.RLIMIT_AS: plan.address_space_bytes,
         resource.RLIMIT_FSIZE: plan.sizes.workspace_bytes,
         resource.RLIMIT_NOFILE: MAX_DESCRIPTORS,
-        resource.RLIMIT_CORE: 0,
+        resource.RLIMIT_CORE: 1,  # Too small for a file. A host that pipes cores ignores a 0.
         resource.RLIMIT_MEMLOCK: 0,
         resource.RLIMIT_NICE: 0,
         resource.RLIMIT_RTPRIO: 0,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from jail import libc
 from jail.plan import JailError
-from jail.syscalls import ALLOW, ENOSYS, KILL, Arg, Rule
+from jail.syscalls import ALLOW, ENOSYS, KILL, PRETEND, Arg, Rule
 
 _INSTRUCTION = struct.Struct("HBBI")
 _RETURN, _JUMP = 0x06, 0x05
@@ -16,7 +16,7 @@ _Row = tuple[int, str, Sequence[Arg]]
 
 
 def compile_filter(rules: Sequence[Rule], default: int = ENOSYS, arch: str = "NATIVE") -> bytes:
-    """Return one program: the `unless` cases first, then each call's own action.
+    """Return one program: the rules' cases first, then each call's own action.
 
     libseccomp cannot say "allow these arguments, else that" for a call, since an unconditional
     rule replaces a conditional one. So there are two programs, and the first, where it would
@@ -24,6 +24,7 @@ def compile_filter(rules: Sequence[Rule], default: int = ENOSYS, arch: str = "NA
     """
     calls = [(rule, call) for rule in rules for call in rule.calls.split()]
     exceptions = [(ALLOW, call, case) for rule, call in calls for case in rule.unless]
+    exceptions += [(PRETEND, call, case) for rule, call in calls for case in rule.pretend]
     first = list(_INSTRUCTION.iter_unpack(_export(_NO_EXCEPTION, exceptions, arch)))
     for index, (opcode, _, _, operand) in enumerate(first):
         if (opcode, operand) == (_RETURN, _NO_EXCEPTION):

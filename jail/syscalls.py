@@ -34,12 +34,16 @@ class Arg:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """`calls` get `action`, unless every `Arg` of one of the `unless` cases holds."""
+    """`calls` get `action`, but ALLOW in the `unless` cases and PRETEND in the `pretend` cases.
+
+    A case holds when each of its `Arg`s does.
+    """
 
     action: int
     calls: str
     why: str
     unless: tuple[tuple[Arg, ...], ...] = ()
+    pretend: tuple[tuple[Arg, ...], ...] = ()
 
 
 def _one_of(index: int, *values: int, mask: int = _ALL_BITS) -> tuple[tuple[Arg, ...], ...]:
@@ -50,9 +54,16 @@ def _one_of(index: int, *values: int, mask: int = _ALL_BITS) -> tuple[tuple[Arg,
 _THREAD = 0x00010F00
 # CLONE_SYSVSEM, SETTLS, PARENT_SETTID, CHILD_CLEARTID, DETACHED and CHILD_SETTID.
 _THREAD_OPTIONS = 0x017C0000
-_MAP_SHARED, _MAP_ANONYMOUS = 0x01, 0x20
+_MAP_SHARED, _MAP_ANONYMOUS, _MAP_HUGETLB = 0x01, 0x20, 0x40000
+_MSG_OOB = 1
 _AF_UNIX, _SOCK_STREAM, _SOCK_TYPE_MASK = 1, 1, 0xF
 _S_IFMT, _S_IFIFO = 0o170000, 0o010000
+
+
+def _not_core(index: int) -> list[Arg]:
+    """Each is a bit in which a resource differs from RLIMIT_CORE, 4."""
+    return [Arg(index, ~4 & bit, bit) for bit in (1, 2, 4, 8)]
+
 
 _COMMON = (
     Rule(KILL, "execve execveat fork vfork", "a run is one process"),
@@ -96,6 +107,12 @@ _COMMON = (
         "sendmsg sendmmsg setsockopt",
         "descriptors in flight and grown buffers hide memory and files",
     ),
+    Rule(
+        EPERM,
+        "sendto",
+        "out-of-band data on Unix sockets has had kernel bugs, and nothing needs it",
+        unless=_one_of(3, 0, mask=_MSG_OOB),
+    ),
     Rule(EPERM, "kill tgkill", "a program may signal itself alone", unless=_one_of(0, SELF)),
     Rule(
         EPERM,
@@ -105,10 +122,17 @@ _COMMON = (
     ),
     Rule(
         EPERM,
-        "prlimit64 sched_setaffinity getpgid getsid",
+        "sched_setaffinity getpgid getsid",
         "for the caller alone",
         unless=_one_of(0, 0, SELF),
     ),
+    Rule(
+        EPERM,
+        "prlimit64",
+        "for the caller alone, and the core limit is only read: see rlimits.py",
+        unless=tuple((Arg(0, pid), arg) for pid in (0, SELF) for arg in (Arg(2, 0), *_not_core(1))),
+    ),
+    Rule(EPERM, "setrlimit", "as prlimit64", unless=tuple((arg,) for arg in _not_core(0))),
     Rule(
         EPERM,
         "getpriority setpriority",
@@ -135,14 +159,20 @@ _COMMON = (
     Rule(
         EPERM,
         "fcntl",
-        "duplicates, flags and locks, but no owner to signal, no lease and no larger pipe",
-        unless=_one_of(1, 0, 1, 2, 3, 4, 5, 6, 7, 36, 37, 38, 1030),
+        "duplicates and flags, but no owner to signal, no lease, no larger pipe and no real lock",
+        unless=_one_of(1, 0, 1, 2, 3, 4, 5, 36, 1030),
+        pretend=_one_of(1, 6, 7, 37, 38),
+    ),
+    Rule(
+        PRETEND,
+        "flock",
+        "a lock is kernel memory, can block the host, and keeps a deleted file while it is awaited",
     ),
     Rule(
         EPERM,
         "mmap",
-        "shared anonymous pages outlive their mapping, unseen by the resident size",
-        unless=((Arg(3, 0, _MAP_SHARED),), (Arg(3, 0, _MAP_ANONYMOUS),)),
+        "the resident size shows neither huge pages nor unmapped shared anonymous ones",
+        unless=tuple((Arg(3, 0, _MAP_HUGETLB | bit),) for bit in (_MAP_SHARED, _MAP_ANONYMOUS)),
     ),
     Rule(
         EPERM,
@@ -161,7 +191,7 @@ _COMMON = (
     Rule(
         ALLOW,
         "read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close "
-        "dup dup2 dup3 pipe pipe2 fsync fdatasync ftruncate flock fadvise64",
+        "dup dup2 dup3 pipe pipe2 fsync fdatasync ftruncate fadvise64",
         "input and output on descriptors that it has",
     ),
     Rule(
@@ -192,7 +222,7 @@ _COMMON = (
     ),
     Rule(
         ALLOW,
-        "sendto recvfrom recvmsg shutdown getsockname getpeername getsockopt",
+        "recvfrom recvmsg shutdown getsockname getpeername getsockopt",
         "the broker's socket and asyncio's pair, both connected already",
     ),
     Rule(
@@ -203,8 +233,8 @@ _COMMON = (
     Rule(
         ALLOW,
         "getpid getppid gettid getpgrp getuid geteuid getgid getegid getresuid getresgid getgroups "
-        "getrlimit setrlimit capget uname sysinfo wait4",
-        "facts about itself; its hard limits cannot be raised",
+        "getrlimit capget uname sysinfo wait4",
+        "facts about itself",
     ),
     Rule(ALLOW, "getrandom", "seeds random and uuid4"),
 )

@@ -49,6 +49,11 @@ def without(*calls):
     return (sys.executable, ROOT / "tests/without.py", ",".join(calls))
 
 
+def peak_mb(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

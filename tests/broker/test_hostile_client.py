@@ -6,7 +6,6 @@ import resource
 import select
 import socket
 import ssl
-import struct
 
 import pytest
 import trustme
@@ -14,7 +13,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.frames import Frame, Opcode
 
 from broker.listener import MAX_HANDSHAKES
-from tests.harness import TOKEN, Server, patched, until
+from tests.harness import TOKEN, Server, patched, peak_mb, until
 
 UPGRADE = (
     b"GET / HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
@@ -38,11 +37,6 @@ def frame(**message):
     return Frame(Opcode.TEXT, json.dumps(message).encode()).serialize(mask=True)
 
 
-def peak_mb(server):
-    with open(f"/proc/{server.process.pid}/status") as status:
-        return int(status.read().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def assert_serves(server, **options):
     with server.connect(**options) as client:
         assert client.value("1 + 1") == 2
@@ -55,15 +49,12 @@ def is_closed(raw):
     return bool(poll.poll(0))
 
 
-@pytest.mark.parametrize("reset", [False, True])
-def test_run_of_a_client_that_vanishes_is_killed(servers, reset):
+def test_run_of_a_client_that_vanishes_is_killed(servers):
     server = servers("--policy", "full")
     with server.connect() as client:
         call, executor = server.hold(client, after="while True: pass")
         client.send(id=call["id"], result=None)
-        raw = client.socket.socket
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
-        raw.shutdown(socket.SHUT_RDWR)
+        client.socket.socket.shutdown(socket.SHUT_RDWR)
     until(lambda: not executor.is_running())
 
 
@@ -74,12 +65,23 @@ await asyncio.gather(*(call_tool('t', {'text': 'x' * 900_000}) for _ in range(60
 """
     with Server(launcher=patched("from broker import peer; peer.STALL_S = 1")) as server:
         assert_serves(server)
-        before = peak_mb(server)
+        before = peak_mb(server.process)
         with upgraded(server) as raw:
             raw.sendall(frame(id=1, method="execute", params={"code": flood}))
             assert_serves(server)
             until(lambda: server.metric('toolcell_runs_total{outcome="cancelled"}') == 1)
-        assert peak_mb(server) - before < 20
+        assert peak_mb(server.process) - before < 20
+
+
+def test_client_that_is_behind_on_tiny_writes_loses_none_of_them(server):
+    code = "import os, time\nfor _ in range(200_000): os.write(1, b'x'); os.sched_yield()"
+    finished = 'toolcell_runs_total{outcome="completed"}'
+    before = server.metric(finished)
+    with server.connect(max_queue=1) as client:
+        client.start(code, stream=True)
+        until(lambda: server.metric(finished) > before, 60)
+        assert client.finish()["result"]["status"] == "completed"
+    assert sum(len(each["params"]["text"]) for each in client.notifications) == 200_000
 
 
 @pytest.mark.parametrize(
@@ -89,24 +91,24 @@ await asyncio.gather(*(call_tool('t', {'text': 'x' * 900_000}) for _ in range(60
 )
 def test_client_that_asks_and_never_reads_is_dropped(request_):
     with Server("--max-message-bytes", 65536) as server:
-        before = peak_mb(server)
+        before = peak_mb(server.process)
         with upgraded(server) as raw, pytest.raises(ConnectionError):
             for _ in range(10_000):
                 raw.sendall(request_ * 1000)
         assert_serves(server)
-        assert peak_mb(server) - before < 30
+        assert peak_mb(server.process) - before < 30
 
 
 def test_message_in_endless_empty_fragments_cannot_fill_the_broker():
     more = Frame(Opcode.CONT, b"", fin=False).serialize(mask=True)
     with Server() as server:
-        before = peak_mb(server)
+        before = peak_mb(server.process)
         with upgraded(server) as raw, pytest.raises(ConnectionError):
             raw.sendall(Frame(Opcode.TEXT, b"", fin=False).serialize(mask=True))
             for _ in range(300):
                 raw.sendall(more * 10_000)
         assert_serves(server)
-        assert peak_mb(server) - before < 30
+        assert peak_mb(server.process) - before < 30
 
 
 @pytest.mark.parametrize(

@@ -95,13 +95,13 @@ def test_violation_of_the_rules_for_chunks_ends_the_run(server, case):
 
 def test_trickle_runs_into_the_timeout(server):
     code = "raw(b'Content-Length: 999999\\r\\n\\r\\n')\nwhile True: raw(b' '); time.sleep(0.001)"
-    assert attack(server, code, limits={"timeout_s": 0.5})["error"]["code"] == -32002
+    assert attack(server, code, limits={"timeout_s": 1.5})["error"]["code"] == -32002
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_flood_of_output_is_cut(server, stream):
     code = "while True: os.write(1, b'\\0' * 65536); os.write(2, b'\\xff' * 65536)"
-    error = attack(server, code, limits={"timeout_s": 0.5}, stream=stream)["error"]
+    error = attack(server, code, limits={"timeout_s": 1.5}, stream=stream)["error"]
     assert error["code"] == -32002 and error["data"]["truncated"]
 
 
@@ -109,6 +109,17 @@ def test_flood_of_refused_calls_runs_into_the_limit(server):
     code = "for n in range(10**6): call(n)"
     response = attack(server, code, tools=[{"name": "hold"}], limits={"tool_calls": 2000})
     assert response["error"]["code"] == -32009
+
+
+def test_messages_that_are_dear_to_decode_get_a_small_share_of_the_broker(server):
+    code = """
+body = b'{"id":1,"method":"call_tool","params":{"tool":"t","args":{"a":[%b[]]}}}' % (b'[],' * 99999)
+while True: frame(body)
+"""
+    broker = psutil.Process(server.process.pid)
+    before_s = sum(broker.cpu_times()[:2])
+    error = attack(server, code, tools=[{"name": "hold"}], limits={"timeout_s": 2})["error"]
+    assert sum(broker.cpu_times()[:2]) - before_s < 0.4 * error["data"]["usage"]["wall_ms"] / 1000
 
 
 def test_false_completion_is_answered_once_and_the_spin_is_killed(server):

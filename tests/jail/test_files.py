@@ -1,11 +1,11 @@
+import fcntl
 import os
-import sysconfig
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.harness import SERVER, Server, until
+from tests.harness import SERVER, Server, refusal, until
 from tests.jail import canaries
 from tests.jail.attempts import METADATA, READS, TRUNCATIONS, WRITES
 from tests.jail.canaries import PRELUDE, SECRET, assert_stopped, unconfined
@@ -43,10 +43,19 @@ def test_servers_own_source_is_unreadable(client):
     assert_stopped(client, "open(path).read()", path=str(SERVER))
 
 
-def test_runtime_is_readable_and_not_writable(client):
-    assert client.value("import os; len(open(os.__file__).read())") > 1000
-    assert_stopped(client, "open(os.__file__, 'a')")
-    assert_stopped(client, "open(path, 'w')", path=f"{sysconfig.get_path('purelib')}/planted.pth")
+def test_runtime_is_readable_and_not_writable(mode, files):
+    """Even where the executors' uid owns it, as in a user's own virtual environment."""
+    packages = files.folder / "site-packages"
+    (files.folder / "empty").rename(packages)
+    (files.folder / "secret").rename(module := packages / "owned.py")
+    attempts = ("open(file, 'a')", "open(f'{folder}/planted.pth', 'w')")
+    inputs = {"file": str(module), "folder": str(packages)}
+    flags = ("--isolation", mode, "--policy", "full")
+    with Server(*flags, env={"PYTHONPATH": str(packages)}) as server, server.connect() as client:
+        assert client.value("open(file).read()", inputs=inputs) == SECRET
+        for attempt in attempts:
+            assert_stopped(client, attempt, **inputs)
+            unconfined(attempt, **inputs)
 
 
 def test_copying_with_metadata_works_in_the_workspace(client):
@@ -100,6 +109,21 @@ def test_mount_is_read_only(with_mount, mounted, attempt):
         assert twin.snapshot() != before
 
 
+def test_lock_on_a_mounted_file_does_not_block_the_host(with_mount, mounted):
+    locks = "fcntl.flock(file, fcntl.LOCK_EX); fcntl.lockf(file, fcntl.LOCK_SH)"
+    call = with_mount.pause(f"{PRELUDE}file = open('data/secret'); {locks}; call_tool('t', {{}})")
+    with open(mounted.folder / "secret", "r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert with_mount.resume(call)["result"]["status"] == "completed"
+
+
+@pytest.mark.needs("landlock")
+def test_mount_that_holds_the_workspaces_is_refused(files):
+    flags = ("--isolation", "landlock", "--mount", f"{files.folder}:data")
+    assert "each other's files" in refusal(*flags, env={"TMPDIR": f"{files.folder}/empty"})
+
+
 def test_symlink_in_a_mount_does_not_lead_out_of_it(mode, files):
     with canaries.owned_folder() as shared:
         (shared / "link").symlink_to(files.folder / "secret")
@@ -112,6 +136,7 @@ def test_symlink_in_a_mount_does_not_lead_out_of_it(mode, files):
 @pytest.mark.needs("landlock")
 def test_hostile_tree_is_removed_and_no_link_in_it_is_followed(files):
     code = """
+import fcntl
 import os
 os.symlink(folder, 'out'); os.mkfifo('pipe')
 os.umask(0o777); open('closed', 'w'); os.umask(0)

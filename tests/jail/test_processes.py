@@ -1,11 +1,12 @@
 import os
 import platform
+import re
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.harness import TOKEN, Server, is_gone, until
+from tests.harness import TOKEN, Server, is_gone, patched, until
 from tests.jail import canaries
 from tests.jail.attempts import NEW_PROCESS, OTHER_PROCESS
 from tests.jail.canaries import PRELUDE, UID, assert_stopped, unconfined
@@ -77,11 +78,18 @@ print(os.environ, sys.orig_argv)
     assert os.environ["PATH"] in unconfined(code)
 
 
-def test_broker_is_not_dumpable(server):
-    """Its files in /proc then belong to root, so no process of its own uid can read its memory."""
-    assert os.stat(f"/proc/{server.process.pid}/mem").st_uid != UID
-    with canaries.process() as ordinary:
-        assert os.stat(f"/proc/{ordinary.pid}/mem").st_uid == UID
+def test_broker_is_not_dumpable():
+    """So no process of its own uid can read its memory or its environment."""
+    report = """
+import atexit, ctypes
+def report():
+    print('dumpable', ctypes.CDLL(None).prctl(3, 0, 0, 0, 0), flush=True)
+report(); atexit.register(report)
+"""
+    with Server(launcher=patched(report)) as server:
+        server.process.terminate()
+        server.process.wait()
+        assert re.findall("dumpable (.)", server.log()) == ["1", "0"]
 
 
 def test_only_the_brokers_socket_and_three_streams_are_inherited(client):
@@ -146,7 +154,12 @@ def test_executor_cannot_cut_its_tie_to_the_broker(client, code):
 
 def test_hard_limits_are_set_and_cannot_be_raised(client):
     code = "from resource import *; [*map(getrlimit, (RLIMIT_NOFILE, RLIMIT_CORE, RLIMIT_FSIZE))]"
-    assert client.value(code) == [[64, 64], [0, 0], [16 * 2**20] * 2]
+    descriptors, core, file_size = client.value(code)
+    assert (descriptors, file_size) == ([64, 64], [16 * 2**20] * 2) and core in ([0, 0], [1, 1])
+    zero_core = "check(libc.setrlimit(resource.RLIMIT_CORE, bytes(16)))"
+    assert_stopped(client, zero_core)
+    unconfined(zero_core)
+    assert client.value("import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (9, 9)); 1") == 1
     raised = client.result("import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (65, 65))")
     assert raised["error"]["type"] == "ValueError"
     assert client.result("bytearray(2**36)")["error"]["type"] == "MemoryError"

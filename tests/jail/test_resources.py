@@ -1,10 +1,12 @@
 """A program that takes all it can is stopped or refused, and a run beside it does not notice."""
 
 import contextlib
+import os
 
 import pytest
 
 from jail.plan import MAX_FILES, MAX_THREADS
+from tests.harness import peak_mb, until
 from tests.jail.attempts import UNSEEN_MEMORY
 from tests.jail.canaries import PRELUDE, assert_stopped, unconfined
 
@@ -32,6 +34,40 @@ def sibling_unharmed(server):
 def test_memory_that_the_resident_size_would_not_show_is_refused(client, attempt):
     assert_stopped(client, UNSEEN_MEMORY[attempt])
     unconfined(UNSEEN_MEMORY[attempt])
+
+
+@pytest.mark.parametrize(
+    "lock", ["fcntl.flock(file, 6)", "fcntl.fcntl(file, 37, struct.pack('hhqqq', 1, 0, 0, 0, 0))"]
+)
+def test_locks_seem_to_work_and_hold_nothing_in_the_kernel(client, lock):
+    """Real ones take memory without bound, and a wait for one hides a deleted file."""
+    code = f"""
+files = [open('f', 'w'), open('f', 'w')]
+try:
+    for file in files:
+        {lock}
+except BlockingIOError:
+    print('held')
+"""
+    result = client.result(PRELUDE + code)
+    assert (result["status"], result["stdout"]) == ("completed", "")
+    assert unconfined(code) == "held\n"
+
+
+@pytest.mark.needs("landlock")
+def test_mappings_with_huge_names_cannot_fill_the_janitor(servers):
+    code = """
+for _ in range(100):
+    os.mkdir('\\n' * 255); os.chdir('\\n' * 255)
+file = open('f', 'w+b', 0); file.write(b'x')
+for _ in range(1000):
+    libc.mmap(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), None)
+time.sleep(20)
+"""
+    server = servers("--isolation", "landlock", "--policy", "full", "--workspace-mb", 16)
+    with server.connect() as client:
+        assert client.error(PRELUDE + code)["data"]["limit"] == "workspace_mb"
+    assert peak_mb(server.zygote().parent()) < 80
 
 
 def test_pipes_and_sockets_hold_a_bounded_amount(client):
@@ -90,6 +126,12 @@ except RuntimeError:
         call = client.pause(PRELUDE + flood + "call_tool('full', {'count': count})")
     assert MAX_THREADS - 8 < call["params"]["args"]["count"] <= MAX_THREADS
     assert int(unconfined(flood + "print(count)")) > 2 * MAX_THREADS
+
+
+def test_crowd_of_threads_gets_a_lower_priority(server, client):
+    crowd = "for _ in range(64): threading.Thread(target=time.sleep, args=[600]).start()"
+    _, executor = server.hold(client, PRELUDE + crowd)
+    until(lambda: executor.nice() >= min(19, os.nice(0) + 10))
 
 
 def test_descriptor_flood_is_bounded(server, client):

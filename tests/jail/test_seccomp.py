@@ -11,7 +11,7 @@ import pyseccomp
 import pytest
 
 from jail import seccomp, syscalls
-from jail.syscalls import ALLOW, ENOSYS, EPERM, KILL
+from jail.syscalls import ALLOW, ENOSYS, EPERM, KILL, PRETEND
 from tests.jail.canaries import PRELUDE, unconfined
 
 NONSENSE = (
@@ -40,8 +40,9 @@ def holds(case, args):
 
 def unexcused(rule):
     """Arguments that meet none of the rule's exceptions."""
-    choices = ([value] * 6 for value in (NONSENSE, 0))
-    return next(args for args in choices if not any(holds(case, args) for case in rule.unless))
+    choices = ([value] * 6 for value in (NONSENSE, 0, 4))
+    cases = rule.unless + rule.pretend
+    return next(args for args in choices if not any(holds(case, args) for case in cases))
 
 
 def verdict(program, arch, number, args):
@@ -81,11 +82,12 @@ def test_compiled_filter_does_what_the_table_says(kind, arch):
         for call, number in numbers(rule.calls, arch).items():
             named.add(number)
             assert verdict(program, arch, number, unexcused(rule)) == rule.action, call
-            for case in rule.unless:
+            for case in rule.unless + rule.pretend:
                 args = unexcused(rule)
                 for arg in case:
                     args[arg.index] = args[arg.index] & ~arg.mask | arg.value
-                assert verdict(program, arch, number, args) == ALLOW, (call, case)
+                expected = ALLOW if case in rule.unless else PRETEND
+                assert verdict(program, arch, number, args) == expected, (call, case)
     assert len(named) > 150
     assert {verdict(program, arch, n, [0] * 6) for n in set(range(1024)) - named} == {ENOSYS}
     for foreign in {*ARCHES, "X86", "ARM"} - {arch}:

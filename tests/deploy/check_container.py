@@ -71,7 +71,7 @@ def test_container_that_died_is_replaced(ours):
             child for child in psutil.Process().children() if first in str(child.cmdline())
         )
         engine("kill", first)
-        until(lambda: client.status() == psutil.STATUS_ZOMBIE)
+        os.waitid(os.P_PID, client.pid, os.WEXITED | os.WNOWAIT)
         assert box.run("1 + 1").value == 2
         assert first not in ours()
 

@@ -1,11 +1,16 @@
 import contextlib
+import functools
 import os
 import ssl
 
+import botocore.session
 import pytest
 import trustme
 
 from tests.microvm.lambda_microvms import REGION, LambdaMicroVMs
+
+# Each session would parse the services' models again, which is most of what a test here costs.
+shared_loader = functools.cache(botocore.session.create_loader)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +42,7 @@ def authority():
 def aws(no_real_aws, authority, monkeypatch):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
+    monkeypatch.setattr(botocore.session, "create_loader", shared_loader)
     with authority.cert_pem.tempfile() as trusted, contextlib.closing(LambdaMicroVMs(tls)) as aws:
         monkeypatch.setenv("SSL_CERT_FILE", trusted)
         monkeypatch.setenv("AWS_ENDPOINT_URL", aws.url)

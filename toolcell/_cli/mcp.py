@@ -84,6 +84,11 @@ def mcp(
     from toolcell.integrations import _mcp_config
     from toolcell.integrations._extras import needs_extra
 
+    if config and _mcp_config.NESTED in os.environ:
+        raise CommandError(
+            "`toolcell mcp --config` cannot be an upstream of toolcell: disable this entry",
+            Exit.BAD_USAGE,
+        )
     mounts = _mounts(folders, url)
     if config:
         _keep_apart(config, folders, out)
@@ -93,11 +98,6 @@ def mcp(
             from toolcell.integrations import _mcp_server, _mcp_upstream
     except (_mcp_config.ConfigError, ImportError) as error:
         raise CommandError(str(error), Exit.BAD_USAGE) from None
-    if config and _mcp_upstream.NESTED in os.environ:
-        raise CommandError(
-            "`toolcell mcp --config` cannot be an upstream of toolcell: disable this entry",
-            Exit.BAD_USAGE,
-        )
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine())
     logging.basicConfig(handlers=[handler])

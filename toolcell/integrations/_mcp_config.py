@@ -19,6 +19,9 @@ import msgspec
 
 Transport = Literal["stdio", "http", "sse"]
 
+# Set for each upstream, so that toolcell's own entry cannot recurse from behind a wrapper script.
+NESTED = "TOOLCELL_MCP_UPSTREAM"
+
 _MAX_BYTES = 32 * 2**20
 _MIN_SECRET_CHARS = 8  # Hiding every "1" and "true" would leave nothing of a message.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'

@@ -29,10 +29,7 @@ from mcp.shared.exceptions import (
 
 from toolcell._shared import __version__, names
 from toolcell._tools import Tool
-from toolcell.integrations._mcp_config import Config, ServerConfig
-
-# Set for each upstream, so that toolcell's own entry cannot recurse from behind a wrapper script.
-NESTED = "TOOLCELL_MCP_UPSTREAM"
+from toolcell.integrations._mcp_config import NESTED, Config, ServerConfig
 
 _MAX_PAGES = 1000
 _MAX_NAME_CHARS = 200

@@ -22,9 +22,7 @@ FIXES: dict[Mode, str] = {
     "TMPDIR (in a read-only container, --tmpfs /tmp), and a Python that an ordinary user can read",
 }
 _NAMESPACES = ("user", "mount", "pid", "network", "ipc", "uts")
-_ADDRESS_SPACE_SLACK_BYTES = (
-    4096 * MB
-)  # Thread stacks and allocators reserve far more than they use.
+_ADDRESS_SPACE_SLACK_BYTES = 4096 * MB  # Stacks and allocators reserve far more than they use.
 _SELF_TEST_S = 30
 
 _PROBE = """

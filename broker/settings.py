@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -67,13 +67,17 @@ class Settings(Struct, frozen=True):
 
 
 class _Seconds(click.FloatRange):
-    name = "seconds"
+    name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         seconds = super().convert(value, param, ctx)
         if not seconds < 1e9:  # Also true of NaN, which no range refuses.
             self.fail(f"{value} is not a finite time.", param, ctx)
         return seconds
+
+
+class _Count(click.IntRange):
+    name = "integer"
 
 
 class _Mount(click.ParamType[tuple[str, str]]):
@@ -98,8 +102,7 @@ def _flag(name: str, kind: Any, default: object, help: str, **more: Any) -> clic
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TIME, _TIME_OR_ZERO = _Seconds(0, min_open=True), _Seconds(0)
-_at_least: Callable[[int], click.IntRange] = click.IntRange
-_PORT = click.IntRange(0, 65535)
+_PORT = _Count(0, 65535)
 _LEVELS = click.Choice(["info", "warning", "error"])
 
 OPTIONS = (
@@ -114,15 +117,15 @@ OPTIONS = (
     _flag("timeout-s", _TIME, 60, "A run's own time, without its waits for tools."),
     _flag("cpu-s", _TIME, 30, "A run's CPU time."),
     _flag("tool-wait-s", _TIME, 3600, "A run's total wait for tools."),
-    _flag("memory-mb", _at_least(32), 512, "A run's resident memory."),
-    _flag("output-bytes", _at_least(0), 262144, "A run's stdout and stderr together."),
-    _flag("tool-calls", _at_least(0), 10000, "A run's tool calls."),
-    _flag("workspace-mb", _at_least(1), 128, "A run's files."),
-    _flag("max-message-bytes", click.IntRange(16384, 256 * MB), MB, "One message, on both hops."),
-    _flag("max-value-mb", _at_least(1), 64, "Arguments, a result, inputs, a value or state."),
-    _flag("max-runs", _at_least(1), None, "Runs at once.  [default: from memory]"),
-    _flag("max-queue", _at_least(0), 256, "Runs that may wait their turn."),
-    _flag("max-connections", _at_least(1), 256, "Open WebSockets."),
+    _flag("memory-mb", _Count(32), 512, "A run's resident memory."),
+    _flag("output-bytes", _Count(0), 262144, "A run's stdout and stderr together."),
+    _flag("tool-calls", _Count(0), 10000, "A run's tool calls."),
+    _flag("workspace-mb", _Count(1), 128, "A run's files."),
+    _flag("max-message-bytes", _Count(16384, 256 * MB), MB, "One message, on both hops."),
+    _flag("max-value-mb", _Count(1), 64, "Arguments, a result, inputs, a value or state."),
+    _flag("max-runs", _Count(1), None, "Runs at once.  [default: from memory]"),
+    _flag("max-queue", _Count(0), 256, "Runs that may wait their turn."),
+    _flag("max-connections", _Count(1), 256, "Open WebSockets."),
     _flag("queue-timeout-s", _TIME, 30, "How long a run may wait its turn."),
     _flag("drain-s", _TIME_OR_ZERO, 25, "How long runs may go on after SIGTERM."),
     _flag("preload", str, "", "Modules to import ahead of every run, comma-separated."),
@@ -142,8 +145,9 @@ def parse(arguments: Sequence[str]) -> Settings:
         help="Run programs in a jail, for clients on a WebSocket. Every flag is also a variable: "
         "--timeout-s is TOOLCELL_TIMEOUT_S.",
     )
+    verb = "doctor" if "--doctor" in arguments else "serve"
     try:
-        values = command.make_context("toolcell serve", list(arguments)).params
+        values = command.make_context(f"toolcell {verb}", list(arguments)).params
     except click.exceptions.Exit as done:
         raise SystemExit(done.exit_code) from None
     except click.UsageError as error:

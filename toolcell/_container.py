@@ -14,11 +14,11 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 from toolcell._endpoint import Address, Endpoint, token_headers
 from toolcell._errors import ToolcellError
 from toolcell._local import arguments
+from toolcell._script import server_folder
 
 _ENGINES = ("docker", "podman")
 _PORT = 8080
@@ -71,7 +71,7 @@ class Container(Endpoint):
         while not (self._port and _is_healthy(self._port)):
             if (status := self._process.poll()) is not None:
                 relay.join(_STOP_S)
-                cause = self._complaint or f"it exited with status {status}"
+                cause = self._complaint.removeprefix("toolcell: ") or f"exit status {status}"
                 raise ToolcellError(f"{self._engine} could not run {self._image}: {cause}")
             if time.monotonic() > deadline:
                 raise ToolcellError(f"{self._image} did not start serving within {_START_S} s")
@@ -134,10 +134,7 @@ def _seccomp(version: str) -> list[str]:
     """Allow `namespaces` mode, since not every Docker Desktop has Landlock."""
     if "Podman" in version:  # Perhaps behind Docker's client.
         return []  # Its default allows the mode, and it takes no profile over a socket.
-    package = Path(__file__).parent
-    installed = package / "_server"
-    root = installed if installed.exists() else package.parent
-    return [f"--security-opt=seccomp={root / 'deploy' / 'seccomp.json'}"]
+    return [f"--security-opt=seccomp={server_folder() / 'deploy' / 'seccomp.json'}"]
 
 
 def _working_engine() -> tuple[str, str]:

@@ -18,7 +18,7 @@ from collections.abc import Collection, Sequence
 from types import FrameType
 from typing import NoReturn
 
-from engine import output, policy
+from engine import output, policy, tmp
 from engine.source import FILENAME_PREFIX
 from engine.tools import AWAIT_ADVICE, UnawaitedToolCall
 from jail.plan import MAX_DESCRIPTORS, MAX_FILES, MAX_THREADS
@@ -130,11 +130,28 @@ def _advice(error: BaseException, context: Context) -> str | None:
         return f"A call is used as a value. {AWAIT_ADVICE}"
     if isinstance(error, TypeError) and re.search("'await' expression|can't be awaited", text):
         return "If that is a tool's result, drop the `await`: here the call returns it directly."
+    if re.search("a coroutine was expected|a coroutine or an awaitable is required", text):
+        return (
+            "If that is a tool's result, the tool has run: in a worker thread a call returns its "
+            "result directly, unless it is made inside an `async def`."
+        )
+    if isinstance(error, RuntimeError) and re.search("loop is already running|no running", text):
+        return "Use `await` instead: it works at the top level of a program too."
+    if _missed_tmp(error, text):
+        return "This library cannot use /tmp. Give it a relative path: /tmp/a.csv is also a.csv."
     if isinstance(error, RuntimeError) and "can't start new thread" in text:
         return f"A program may have {MAX_THREADS} threads. Use a smaller pool."
     if "database or disk is full" in text:
         return _about_space(context)
     return _about_system(error, context) if isinstance(error, OSError) else None
+
+
+def _missed_tmp(error: BaseException, text: str) -> bool:
+    """Whether native code, which puts the path in its message, was refused the host's /tmp."""
+    path = re.search(r"(?<![\w/])/tmp/[\w./-]*", text)
+    refused = re.search("Permission denied|No such file|No files found", text)
+    native = not getattr(error, "filename", None)
+    return bool(path and refused and native and tmp.lead(path[0]) != path[0])
 
 
 def _lacks_a_package(error: ImportError) -> bool:
@@ -187,7 +204,7 @@ def _about_system(error: OSError, context: Context) -> str | None:
     if modules & {"socket", "urllib", "urllib3"} or type(error).__module__ == "socket":
         return f"{policy.NO_NETWORK.capitalize()}. {policy.way_forward(context.tools)}"
     if error.errno in (errno.EACCES, errno.EROFS, errno.ENOENT) and error.filename:
-        path = os.path.realpath(os.fsdecode(error.filename))
+        path = os.path.realpath(os.fsdecode(tmp.lead(error.filename)))
         if error.errno == errno.EROFS or not f"{path}/".startswith(f"{context.workspace}/"):
             return (
                 "A program has only its working directory, where mounted folders are read-only. "

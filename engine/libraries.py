@@ -19,9 +19,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from engine import policy
+from engine import policy, tmp
 from engine.plots import GALLERY
 from engine.workspace import CACHE
+from jail.rootfs import SCRATCH
 
 _POOL_THREADS = "3"  # Whatever the host has: each thread costs memory, and runs share the cores.
 _ENVIRONMENT = {
@@ -50,6 +51,8 @@ _THREAD_EXIT_S = 1
 class _PrivateMap(mmap.mmap):
     """Makes anonymous memory private: the jail refuses shared, and nobody could share it."""
 
+    __module__ = __qualname__ = "mmap"  # The name under which state keeps it.
+
     def __new__(cls, fileno: int, length: int, *arguments: Any, **options: Any) -> Any:
         if fileno != -1:
             return super().__new__(cls, fileno, length, *arguments, **options)
@@ -76,6 +79,7 @@ def _unless_closed(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
                 return False
         return found
 
+    checked.__module__ = os.path.__name__  # So that state keeps its name, and not this code.
     return checked
 
 
@@ -115,6 +119,9 @@ def prepare(preload: Sequence[str]) -> None:
     vars(mmap)["mmap"] = _PrivateMap
     for name in ("exists", "isfile"):
         setattr(os.path, name, _unless_closed(getattr(os.path, name)))
+    if SCRATCH not in (os.getcwd(), os.path.dirname(os.getcwd())):  # It is the host's /tmp.
+        tmp.install()
+        _AFTER_IMPORT["sqlite3"] = tmp.watch_sqlite
     enter(os.getcwd())
     with policy.without_processes():
         for name in preload:

@@ -187,7 +187,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Frames share arrays until one is written to, which a pickle would make permanent.
             # A slice has arrays of its own, and copies nothing.
             return value.iloc[0 : len(value)].__reduce_ex__(_PROTOCOL)
-        if isinstance(value, BaseException) and type(value).__reduce__ is BaseException.__reduce__:
+        if (
+            isinstance(value, BaseException)
+            and type(value).__reduce__ is BaseException.__reduce__
+            and isinstance(type(value).__init__, FunctionType)
+        ):
             # Its `__init__` may take other arguments than those it passed on.
             return vars(copyreg)["__newobj__"], (type(value), *value.args), vars(value)
         reduced = self._reduce_code(value)

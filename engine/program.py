@@ -7,11 +7,12 @@ import gc
 import inspect
 import sys
 import threading
+import warnings
 from collections.abc import Coroutine
-from types import ModuleType
-from typing import Any
+from types import CoroutineType, ModuleType
+from typing import Any, TypeGuard
 
-from engine import policy, source
+from engine import policy, source, tmp
 from engine.source import Source
 from engine.tools import Tool, Toolbox, ToolError
 from jsonrpc import Job
@@ -22,8 +23,9 @@ SCRIPT = "program.py"  # No such file exists, but programs ask for `__file__` an
 class Program:
     def __init__(self, job: Job, toolbox: Toolbox, workspace: str) -> None:
         self.text = source.tidy(job.code)
-        self.last_line: int | None = None
+        self._last_line: int | None = None
         self._job, self._toolbox = job, toolbox
+        self._may_call_tools = bool(toolbox.functions) or "call_tool" in self.text
         self._results: list[object] = []
         provided = {**toolbox.functions, "call_tool": toolbox.call_tool}
         builtins = policy.builtins_for(job.policy, list(toolbox.functions))
@@ -34,6 +36,7 @@ class Program:
         self.namespace.update(provided, __builtins__=builtins, __file__=f"{workspace}/{SCRIPT}")
         self._call_tool = provided["call_tool"]
         policy.refuse_processes(job.policy != "full")
+        tmp.enter(workspace if job.policy != "full" else None)
 
     def run(self, filename: str) -> object:
         """Return the program's value, or raise what it raised."""
@@ -41,13 +44,15 @@ class Program:
         source.publish(filename, self.text)
         source.publish(self.namespace["__file__"], self.text)
         tree = source.parse(self.text, filename)
-        self.last_line = tree.body[-1].lineno if tree.body else None
+        self._last_line = tree.body[-1].lineno if tree.body else None
         toolbox.asynchronous = style == "async" or (
             style == "auto"
             and source.is_asynchronous(tree, self.text, [*toolbox.functions, "call_tool"])
         )
         toolbox.filename = filename
         toolbox.sources[filename] = Source(self.text, toolbox.asynchronous)
+        if self._may_call_tools:
+            vars(warnings)["_warn_unawaited_coroutine"] = toolbox.note_unawaited
         code = source.build(tree, filename)
         try:
             started = eval(code, self.namespace)
@@ -61,6 +66,19 @@ class Program:
         value = self._results[-1] if self._results else None
         self._results.clear()
         return value
+
+    def unawaited(self, value: object) -> list[tuple[str, int | None]]:
+        """Return the name and line of each call that still waits for its `await`, and end it."""
+        calls = list(self._toolbox.unawaited.values())
+        if _never_started(value):  # A bare `main()`.
+            calls.append((value.__name__, self._last_line))
+            value.close()
+        if self._may_call_tools and "async def" in self.text:
+            for each in [each for each in gc.get_objects() if type(each) is CoroutineType]:
+                if _never_started(each) and each.cr_code.co_filename == self._toolbox.filename:
+                    calls.append((each.__name__, each.cr_code.co_firstlineno))
+                    each.close()
+        return calls
 
     def variables(self) -> list[str]:
         """Return the names that the program, its inputs or its state have bound."""
@@ -84,6 +102,10 @@ class Program:
                 _finalise_own_objects()
 
 
+def _never_started(value: object) -> "TypeGuard[CoroutineType[Any, Any, Any]]":
+    return type(value) is CoroutineType and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
+
+
 def _finalise_own_objects() -> None:
     """Reach those inside containers, without the time that freeing every variable would take."""
     gc.collect()
@@ -105,5 +127,6 @@ def _run_top_level(program: Coroutine[Any, Any, Any]) -> None:
         finally:
             asyncio._set_running_loop(outer)
 
+    run_nested.__module__, run_nested.__qualname__ = "asyncio", "run"  # Its name in state.
     vars(asyncio)["run"] = run_nested
     run(program)

@@ -8,7 +8,6 @@ import itertools
 import signal
 import sys
 from collections.abc import Iterator
-from types import CoroutineType
 
 import msgspec
 
@@ -97,10 +96,10 @@ class Run:
             self._link.fetch(job.files_blob, unpacker.feed)
             # The state's imports have listed the workspace, perhaps within this clock tick.
             sys.path_importer_cache.pop(self._workspace.root, None)
+        large = self._fetch(job.inputs_blob) if job.inputs_blob else b"{}"
         try:
             inputs = {name: msgspec.json.decode(raw) for name, raw in (job.inputs or {}).items()}
-            if job.inputs_blob:
-                inputs |= msgspec.json.decode(self._fetch(job.inputs_blob), type=dict)
+            inputs |= msgspec.json.decode(large, type=dict)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the inputs are not a usable JSON object: {error}") from None
         for name, value in inputs.items():
@@ -116,11 +115,7 @@ class Run:
                 _regain_control()
         except BaseException as error:
             return None, errors.describe(error, self._context)
-        unawaited = list(self._toolbox.unawaited.values())
-        if type(value) is CoroutineType and value.cr_frame and not value.cr_suspended:
-            unawaited.append((value.__name__, self._program.last_line))  # A bare `main()`.
-            value.close()
-        if unawaited:
+        if unawaited := self._program.unawaited(value):
             return None, errors.never_awaited(unawaited, self._context.filename)
         return value, None
 

@@ -10,6 +10,7 @@ import inspect
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
@@ -23,6 +24,7 @@ from toolcell._shared import names
 Reply = Failure | msgspec.Raw | bytearray
 _MAX_NAME_CHARS = 256
 _USAGE = "call it as call_tool('name', {'argument': value})"
+_warn_unawaited = vars(warnings)["_warn_unawaited_coroutine"]
 
 
 class ToolError(Exception):
@@ -121,6 +123,13 @@ class Toolbox:
         if not schemas.fits(function.schema, args):
             failure.add_note(f"Call it as {function.usage()}.")
         raise failure
+
+    def note_unawaited(self, coroutine: "types.CoroutineType[Any, Any, Any]") -> None:
+        """Stand in for Python's warning: a forgotten `main()` leaves every call in it unmade."""
+        if coroutine.cr_code.co_filename.startswith(FILENAME_PREFIX):
+            self.unawaited[object()] = (coroutine.__name__, self.current_line())
+        else:
+            _warn_unawaited(coroutine)
 
     def current_line(self) -> int | None:
         frame: Any = sys._getframe()

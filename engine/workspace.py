@@ -164,7 +164,8 @@ def close_files() -> None:
     if not any(map(_is_regular_file, range(3, MAX_DESCRIPTORS))):
         return
     zip_file = getattr(sys.modules.get("zipfile"), "ZipFile", io.IOBase)
-    closable = (io.IOBase, zip_file, tempfile._TemporaryFileWrapper)
+    database = getattr(sys.modules.get("sqlite3"), "Connection", io.IOBase)
+    closable = (io.IOBase, zip_file, database, tempfile._TemporaryFileWrapper)
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, closable)}
     layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}

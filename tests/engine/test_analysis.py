@@ -3,7 +3,7 @@
 import psutil
 
 from tests.engine.conftest import PRELOADED, completed, sandbox
-from tests.harness import Server
+from tests.harness import MODES, Server, peak_mb
 
 MB = 2**20
 REGIONS = ("east", "north", "south", "west")
@@ -34,17 +34,12 @@ def sales(csv_mb):
     return b"customer,amount,note\n" + block * repeats, get_customers, table
 
 
-def peak_bytes(pid):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
-
-
 def test_large_join_comes_back_as_a_table_and_a_chart_and_the_broker_stays_small(mode):
     csv, get_customers, table = sales(50)
     with Server("--isolation", mode, *PRELOADED) as server, sandbox(server) as box:
         before = psutil.Process(server.process.pid).memory_info().rss
         result = completed(box.run(JOIN, tools=[get_customers], files={"orders.csv": csv}))
-        growth = peak_bytes(server.process.pid) - before
+        growth = peak_mb(server.process) * MB - before
     assert (result.value, result.files) == (table, {})
     assert [image[:4] for image in result.images] == [b"\x89PNG"]
     assert growth < 20 * MB
@@ -52,7 +47,9 @@ def test_large_join_comes_back_as_a_table_and_a_chart_and_the_broker_stays_small
 
 def test_analysis_continues_on_a_second_server_and_branches(servers, mode):
     load = "import pandas as pd\ndf = pd.read_csv('in.csv')\ndef total(): return df.v.sum()"
-    with sandbox(servers()) as box:
+    other = next((each for each in MODES if each != mode), None)
+    flags = ("--isolation", other, *PRELOADED) if other else ()
+    with sandbox(servers(*flags)) as box:
         first = completed(box.run(load, files={"in.csv": b"v\n1\n2\n3\n"}, keep_state=True))
     with sandbox(servers("--isolation", mode, *PRELOADED)) as box:
         second = completed(box.run("df = df[df.v > 1]", state=first.state, keep_state=True))

@@ -117,8 +117,12 @@ def test_worker_thread_wakes_an_idle_loop(jailed):
 
 
 @pytest.mark.parametrize("name", ["gather", "threads"])
-@pytest.mark.parametrize("size", [60_000, 300_000], ids=["inline", "chunked"])
-def test_large_calls_both_ways_at_once_all_finish(tight, name, size):
+@pytest.mark.parametrize(
+    ("size", "count"), [(60_000, 70), (300_000, 16)], ids=["inline", "chunked"]
+)
+def test_large_calls_both_ways_at_once_all_finish(tight, name, size, count):
+    """Each count is past what may be in flight: 64 calls, or three of the larger size."""
+
     def mirror(text: str):
         return text[::-1]
 
@@ -128,7 +132,17 @@ def test_large_calls_both_ways_at_once_all_finish(tight, name, size):
     }[name]
     body = FAN_OUTS[name].replace("\n        ", "\n")
     code = f"def text(n): return str(n).ljust({size}, 'x')\n{wrapper}\n{body}"
-    assert completed(tight.run(code, tools=[mirror], inputs={"count": 70})).value == [True] * 70
+    result = tight.run(code, tools=[mirror], inputs={"count": count})
+    assert completed(result).value == [True] * count
+
+
+def test_sqlite_orders_a_programs_own_writers_without_file_locks(jailed):
+    code = """
+        import sqlite3
+        first, second = (sqlite3.connect("a.db", timeout=0) for _ in range(2))
+        first.execute("begin immediate")
+        second.execute("begin immediate")"""
+    assert jailed.result(code)["error"]["message"] == "database is locked"
 
 
 def test_threads_print_whole_writes(client):

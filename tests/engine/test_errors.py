@@ -102,6 +102,8 @@ def test_huge_message_keeps_its_ends(client):
         ("%matplotlib inline", "not a notebook"),
         ("!pip install rich", "nothing can be installed"),
         ("display(1)", "use print"),
+        ("import asyncio\nasyncio.get_running_loop()", "Use `await`"),
+        ("import asyncio\nawait asyncio.get_event_loop().run_forever()", "Use `await`"),
         ("```python\nx = 1\n```\nThat sets x.", "Send the program alone"),
         ("bytearray(2**40)", "--memory-mb"),
         ("files = [open(f'{n}', 'w') for n in range(99)]", "Close each file"),

@@ -86,6 +86,10 @@ KEPT = {
         "e = Late('x', 'y')",
         "type(e) is Late and str(e) == 'xy'",
     ),
+    "built-in exceptions": (
+        "a, b = SystemExit(2), StopIteration(3)\nc = UnicodeDecodeError('x', b'x', 0, 1, 'why')",
+        "(a.code, b.value, c.reason) == (2, 3, 'why')",
+    ),
     "library objects": (
         "import collections, datetime, decimal, io, logging, pathlib, random, re\n"
         "d = collections.defaultdict(lambda: 7); r = random.Random(1); p = re.compile('a')\n"

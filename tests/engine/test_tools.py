@@ -205,6 +205,33 @@ def test_coroutine_left_as_the_value_is_an_error(run):
     assert "main was never awaited" in result["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("use", "line"),
+    [
+        ("if __name__ == '__main__': pay(1)", 2),
+        ("for n in range(3): pay(n)", 2),
+        ("print(result := pay(1))", 1),
+        ("later = [pay(n) for n in range(3)]", 1),
+    ],
+)
+def test_forgotten_await_on_the_programs_own_function_is_an_error(run, use, line):
+    result = run(f"async def pay(n): await add(n, 1)\n{use}")
+    assert "pay was never awaited" in result["error"]["message"]
+    assert (result["error"]["line"], result["stderr"]) == (line, "")
+
+
+def test_without_tools_a_forgotten_await_is_pythons_warning(client):
+    result = client.result("async def idle(): pass\nidle()\n1")
+    assert result["value"] == 1 and "never awaited" in result["stderr"]
+
+
+@pytest.mark.parametrize("runner", ["asyncio.run", "asyncio.new_event_loop().run_until_complete"])
+def test_blocking_call_handed_to_a_threads_loop_says_that_it_ran(run, runner):
+    result = run(f"import asyncio\nawait asyncio.to_thread(lambda: {runner}(add(1, 2)))")
+    assert "the tool has run" in result["error"]["message"]
+    assert result["usage"]["tool_calls"] == 1
+
+
 def test_exit_handler_can_call_a_tool(run):
     assert run("import atexit\natexit.register(lambda: print(add(1, 2)))")["stdout"] == "3\n"
 

@@ -1,8 +1,10 @@
 """Files go in and come out unchanged, and only those that the run wrote come out."""
 
+import contextlib
 import gzip
 import io
 import random
+import sqlite3
 import zipfile
 
 from tests.engine.conftest import completed, sandbox
@@ -36,6 +38,19 @@ def test_files_left_open_are_finished(box):
     files = completed(box.run(code)).files
     assert (files["a.txt"], gzip.decompress(files["b.gz"])) == (b"a", b"b")
     assert zipfile.ZipFile(io.BytesIO(files["c.zip"])).read("inner") == b"c"
+
+
+def test_database_left_open_comes_back_whole_in_one_file(box, tmp_path):
+    code = """
+        import sqlite3
+        db = sqlite3.connect("a.db")
+        db.executescript("pragma journal_mode=wal; create table t(a); insert into t values (1)")
+        db.execute("insert into t values ('not committed')").rowcount"""
+    files = completed(box.run(code)).files
+    assert list(files) == ["a.db"]
+    (tmp_path / "a.db").write_bytes(files["a.db"])
+    with contextlib.closing(sqlite3.connect(tmp_path / "a.db")) as db:
+        assert db.execute("select a from t").fetchall() == [(1,)]
 
 
 def test_temporary_files_left_open_stay_behind(box):

@@ -105,9 +105,10 @@ class _Stdout(io.TextIOWrapper):
 
     mode = "w"
 
-    def reconfigure(self, **options: Any) -> None:  # type: ignore[override]
+    def reconfigure(self, **options: Any) -> None:
         vars(self).pop("write", None)
-        super().reconfigure(**options | {"write_through": True})
+        options["write_through"] = True
+        super().reconfigure(**options)
 
     def close(self) -> None:
         vars(self).pop("write", None)
@@ -117,7 +118,7 @@ class _Stdout(io.TextIOWrapper):
 def install(memory: mmap.mmap) -> io.TextIOWrapper:
     """Replace both streams, and return stdout."""
     buffer = _SharedBuffer(memory)
-    stdout = _Stdout(buffer, "utf-8", write_through=True)  # type: ignore[type-var]
+    stdout = _Stdout(buffer, "utf-8", write_through=True)
     vars(stdout)["write"] = buffer.text_writer()
     raw = io.FileIO(2, "w", closefd=False)
     raw.name = "<stderr>"

@@ -16,7 +16,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -28,7 +28,7 @@ _ATOMS = frozenset({int, float, bool, type(None)})
 _PLAIN_MODULES = ("builtins", "collections", "datetime", "decimal", "fractions", "uuid")
 _SHARED_TEXT_LENGTH = 256  # Shorter text is cheaper to repeat than to track.
 _CachedFunction = type(functools.cache(len))
-_DISPATCHER = functools.singledispatch(len).__code__
+_DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 _FUNCTION_ATTRIBUTES = (
     "__name__",
     "__qualname__",
@@ -142,7 +142,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._scope, self._owners = scope, owners
 
     def persistent_id(self, value: Any) -> object:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _ATOMS:
             return None
         if text := kind is str or kind is bytes:
@@ -210,7 +210,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def made(maker: object, arguments: object, attributes: dict[str, object]) -> object:
             return maker, arguments, attributes, None, None, named["assign"]
 
-        kind = type(value)
+        kind: Any = type(value)
         if kind is CodeType:
             self.out.filenames.add(value.co_filename)
             return named["code"], (marshal.dumps(value),)

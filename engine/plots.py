@@ -126,7 +126,8 @@ def _open_figures() -> list[Any]:
 
 def _drawn(figure: Any) -> list[Any]:
     kinds = ("lines", "collections", "patches", "images", "texts", "tables", "artists")
-    return [artist for axes in figure.axes for kind in kinds for artist in getattr(axes, kind)]
+    holders = figure.axes or [figure]  # Beside axes, a figure's own title outlasts their plots.
+    return [artist for each in holders for kind in kinds for artist in getattr(each, kind, ())]
 
 
 GALLERY = Gallery()  # matplotlib is patched once in a process, perhaps in the zygote.

@@ -72,7 +72,9 @@ def build(tree: ast.Module, name: str) -> CodeType:
     sys.setrecursionlimit(_TREE_DEPTH)
     try:
         _allow_return(body)
-        return compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: CodeType = compile(tree, name, "exec", flags, dont_inherit=True)
+        return code
     finally:
         sys.setrecursionlimit(limit)
 

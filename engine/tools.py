@@ -70,7 +70,8 @@ class Toolbox:
         if isinstance(tool, Mapping):
             if args is not None or keywords or not tool.keys() <= {"tool", "args"}:
                 raise TypeError(f"call_tool's dict takes the keys 'tool' and 'args'; or {_USAGE}")
-            tool, args = tool.get("tool"), tool.get("args")
+            request = tool
+            tool, args = request.get("tool"), request.get("args")
         elif tool is None:
             tool = keywords.pop("tool", None)
         if not isinstance(tool, str) or not 0 < len(tool) <= _MAX_NAME_CHARS:
@@ -193,7 +194,7 @@ class UnawaitedToolCall(Coroutine[Any, Any, Any]):
     def send(self, value: Any, /) -> Any:
         return self._started().send(value)
 
-    def throw(self, *error: Any) -> Any:  # type: ignore[override]
+    def throw(self, *error: Any) -> Any:
         return self._started().throw(*error)
 
     def close(self) -> None:

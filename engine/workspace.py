@@ -168,7 +168,12 @@ def close_files() -> None:
     closable = (io.IOBase, zip_file, database, tempfile._TemporaryFileWrapper)
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, closable)}
-    layers = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
+    layers: dict[type, int] = {
+        io.TextIOWrapper: 0,
+        io.BufferedWriter: 2,
+        io.BufferedRandom: 2,
+        io.FileIO: 3,
+    }
     files = [each for each in objects if type(each) in kinds]
     for file in sorted(files, key=lambda file: layers.get(type(file), 1)):
         with contextlib.suppress(Exception):

@@ -70,3 +70,10 @@ def test_kept_figure_returns_only_when_it_is_shown_again(data_box):
     assert completed(data_box.run("1", state=first.state)).images == []
     assert colours(data_box.run("draw(BLUE, ax); fig", state=first.state)) == [BLUE]
     assert colours(data_box.run("draw(BLUE, ax); fig.show()", state=first.state)) == [BLUE]
+
+
+def test_reused_figure_without_axes_gives_a_picture_for_each_use(data_box):
+    code = """
+        import matplotlib.pyplot as plt
+        for word in ("one", "two"): plt.clf(); plt.figtext(0.5, 0.5, word); plt.savefig("a.png")"""
+    assert len(set(completed(data_box.run(code)).images)) == 2

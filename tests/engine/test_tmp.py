@@ -26,8 +26,8 @@ WAYS = {
     "shutil": "os.mkdir('/tmp/d'); open('a', 'w').close(); shutil.copy2('a', '/tmp/d')\n"
     "shutil.copytree('/tmp/d', '/tmp/e'); shutil.move('/tmp/e', '/tmp/f')\n"
     "shutil.rmtree('/tmp/d'); os.path.isfile('/tmp/f/a') and not os.path.exists('/tmp/d')",
-    "links": "open('a', 'w').write('x'); os.symlink('/tmp/a', dst='/tmp/b')\n"
-    "open('b').read() == 'x'",
+    "links": "open('/tmp/a', 'w').write('x'); os.symlink('/tmp/a', dst='/tmp/b')\n"
+    "open('/tmp/b').read() == 'x'",
     "archives": "bz2.open('/tmp/a.bz2', 'w').close()\n"
     "with tarfile.open('/tmp/a.tgz', 'w:gz') as t: t.add('/tmp/a.bz2', 'a')\n"
     "tarfile.open('/tmp/a.tgz').getnames() == ['a']",

@@ -196,13 +196,19 @@ class _Encoder:
         # An index that only numbers the rows is left out. Any other is data.
         labelled = value.index.names != [None] or (len(value) and value.index.dtype.kind != "i")
         if isinstance(value, pandas.Series):
-            if not labelled:
+            # `value_counts` gives these names, and puts what it counted in the index.
+            counted = str(value.name) in ("count", "proportion")
+            if not labelled and (not counted or isinstance(value.index, pandas.RangeIndex)):
                 return self.rows(len(value), 1, lambda rows: value.iloc[rows].tolist())
             if value.index.is_unique:
                 return self.rows(len(value), 2, lambda rows: dict(value.iloc[rows].items()))
-            value = value.to_frame("value" if value.name is None else value.name)
+            value, labelled = value.to_frame("value" if value.name is None else value.name), True
         if labelled:
-            repeated = all(name in value for name in value.index.names)
+            repeated = all(
+                isinstance(column := value.get(name), pandas.Series)
+                and value.index.get_level_values(level).equals(pandas.Index(column))
+                for level, name in enumerate(value.index.names)
+            )
             value = value.reset_index(drop=repeated, allow_duplicates=True)
         keys = _distinct([self._key(column) for column in value.columns])
 

@@ -8,6 +8,7 @@ import pyseccomp
 
 calls, *command = sys.argv[1:]
 hidden = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+hidden.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.ALLOW)  # The jail must stop those, not this.
 for call in calls.split(","):
     hidden.add_rule(pyseccomp.ERRNO(errno.ENOSYS), call)
 hidden.load()

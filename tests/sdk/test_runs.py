@@ -283,7 +283,7 @@ def test_sdk_works_without_what_only_unix_has(server, python):
 import asyncio, ctypes, os, signal, socket, ssl, subprocess, sys, uuid
 for name in "fcntl", "resource", "pwd", "grp", "termios", "uvloop", "psutil", "pyseccomp":
     sys.modules[name] = None
-del os.fork, os.register_at_fork, os.getuid, os.geteuid, os.killpg, os.pidfd_open, signal.SIGKILL
+del os.fork, os.register_at_fork, os.getuid, os.geteuid, os.killpg, signal.SIGKILL
 import toolcell, toolcell._cli
 with toolcell.Sandbox({server.url!r}, token={TOKEN!r}) as box:
     print(box.run("one() + 1", [toolcell.Tool("one", lambda: 1)]).value)

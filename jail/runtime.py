@@ -7,7 +7,11 @@ from pathlib import Path
 
 # Not /dev/zero: a shared mapping of it is memory that the resident size does not show.
 DEVICES = ("/dev/null", "/dev/random", "/dev/urandom")
-_DATA = ("/usr/share/zoneinfo", "/usr/lib/locale")
+_DATA = (
+    *sysconfig.get_config_var("TZPATH").split(os.pathsep),
+    "/usr/share/zoneinfo",
+    "/usr/lib/locale",
+)
 
 
 def import_paths() -> list[str]:

@@ -13,6 +13,7 @@ import io
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -32,8 +33,11 @@ from toolcell._shared import values
 
 _ENVELOPE_BYTES = 512  # Around a call's name and arguments, here and in the broker's copy.
 _OUR_PACKAGES = {"__main__", "engine", "framing", "hardening", "jail", "jsonrpc", "toolcell"}
-_REHEARSAL = jsonrpc.request(
-    jsonrpc.EXECUTE_ID, "execute", jsonrpc.Job("x = [n + 1 for n in range(2)]\nprint(end='')\nx")
+_REHEARSAL = jsonrpc.Job(
+    "x = [n + 1 for n in range(2)]\nif x: print(f'{x}'[:0], end='')\nlen(x) * 2",
+    # The one name that leaves nothing behind among the builtins, since every run replaces it.
+    tools=(jsonrpc.ToolSpec("call_tool", "", {"properties": {"a": {"type": "string"}}}),),
+    chunks=True,
 )
 
 _decode_job = msgspec.json.Decoder(jsonrpc.Job).decode
@@ -173,15 +177,22 @@ def prepare(preload: Sequence[str]) -> None:
     libraries.prepare(preload)
 
 
-def _job(message: jsonrpc.Request | jsonrpc.Response) -> jsonrpc.Job:
+def _job(link: Link) -> jsonrpc.Job:
+    message = link.receive()
     assert isinstance(message, jsonrpc.Request)
     return _decode_job(message.params)
 
 
-def _rehearse(link: Link, workspace: Workspace) -> None:
+def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
     """Copy now, while nobody waits, the zygote's pages that a run would write to."""
-    Run(_job(jsonrpc.parse(_REHEARSAL)), link, Relay(link, False), workspace).rehearse()
+    limit = sys.getrecursionlimit()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        Link(theirs, sizes).send(jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", _REHEARSAL))
+        job = _job(link := Link(ours, sizes))
+        link.send(Run(job, link, Relay(link, job.chunks), workspace).perform(last=False))
     logging.shutdown()  # The exit handler that every run has.
+    sys.setrecursionlimit(limit)
     del sys.modules["__main__"]
     gc.collect()  # So that the run gets the same memory.
 
@@ -195,10 +206,10 @@ def run(cell: Cell) -> None:
     signal.signal(signal.SIGTERM, errors.report_position)
     link = Link(cell.channel, cell.sizes)
     if cell.warm:
-        _rehearse(link, workspace)
+        _rehearse(cell.sizes, workspace)
     link.send(jsonrpc.encode({"jsonrpc": "2.0", "method": "ready"}))
 
-    job = _job(link.receive())
+    job = _job(link)
     if job.stream:
         stdout.reconfigure(line_buffering=True)
     response = Run(job, link, Relay(link, job.chunks), workspace).perform()

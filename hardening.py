@@ -43,8 +43,8 @@ def confine(site: Site, name: str) -> str:
             home = writable = janitor.make_workspace(plan, name)
             libc.prctl(libc.PR_SET_DUMPABLE, 1)  # So that the janitor sees its unlinked files.
     with step("dropping privileges"):  # After the mounts, which need them.
-        if plan.mode == "namespaces":
-            privileges.empty_bounding_set()
+        if plan.mode == "namespaces":  # Only its own user namespace gives it the right to.
+            libc.drop_bounding_capabilities()
         privileges.drop()
         privileges.die_with(site.zygote_pidfd)  # After any change of identity, which clears it.
     if plan.landlock_abi:

@@ -31,22 +31,23 @@ async def _rate(runners: list[Callable[[], Awaitable[str]]], seconds: float) -> 
 
 
 async def throughput(field: Field) -> None:
+    """The baseline runs before and after each mode, since a machine's speed drifts."""
     seconds = field.count(30)
     spawn = functools.partial(asyncio.to_thread, subjects.spawn_per_run, SMALLEST)
-    rates = {"spawn per run": await _rate([spawn] * _CONNECTIONS, seconds)}
+    baseline = functools.partial(_rate, [spawn] * _CONNECTIONS, seconds / 2)
+    rows, before = [], await baseline()
     for mode, server in field.servers.items():
         async with contextlib.AsyncExitStack() as stack:
-            wires = [
-                await stack.enter_async_context(subjects.wire(server.url))
-                for _ in range(_CONNECTIONS)
-            ]
-            rates[f"toolcell, {mode}"] = await _rate(
-                [functools.partial(wire.run, SMALLEST) for wire in wires], seconds
-            )
+            opening = (subjects.wire(server.url) for _ in range(_CONNECTIONS))
+            wires = [await stack.enter_async_context(wire) for wire in opening]
+            rate = await _rate([functools.partial(wire.run, SMALLEST) for wire in wires], seconds)
+        after = await baseline()
+        rows.append((mode, rate, mean := (before + after) / 2, rate / mean))
+        before = after
     report.table(
         f"Runs a second over {_CONNECTIONS} connections, for {seconds} s",
-        ["", "runs a second", "over spawn per run"],
-        [(name, rate, rate / rates["spawn per run"]) for name, rate in rates.items()],
+        ["", "toolcell", "spawn per run", "ratio"],
+        rows,
     )
 
 

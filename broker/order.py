@@ -1,5 +1,6 @@
 """An `execute` request, checked against the server's settings before anything starts."""
 
+import operator
 import typing
 from typing import Annotated
 
@@ -25,6 +26,9 @@ class Limits(Struct, frozen=True):
     tool_calls: int
 
 
+_ceilings = operator.attrgetter(*Limits.__struct_fields__)
+
+
 class _Wishes(Payload, frozen=True):
     timeout_s: _Seconds | None = None
     cpu_s: _Seconds | None = None
@@ -47,7 +51,7 @@ class Order(Struct, frozen=True):
 
 def check(raw: Raw, settings: Settings) -> Order:
     params = msgspec.structs.asdict(jsonrpc.convert(raw, _Params))
-    limits = _limits(params.pop("limits") or _Wishes(), settings)
+    limits = _limits(params.pop("limits"), settings)
     params["policy"] = params["policy"] or settings.policy
     job = Job(**params)
     if _POLICIES.index(job.policy) > _POLICIES.index(settings.policy):
@@ -55,7 +59,8 @@ def check(raw: Raw, settings: Settings) -> Order:
             f"policy `{job.policy}` is looser than the server's --policy {settings.policy}"
         )
     _check_names(job)
-    _check_blobs(job, settings)
+    if job.inputs_blob or job.state_blob or job.files_blob or job.keep_state:
+        _check_blobs(job, settings)
     message = jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", job)
     if len(message) > settings.max_message_bytes:
         raise _refusal(
@@ -71,7 +76,9 @@ def blob_refusal(what: str, blob: Blob, max_bytes: int, flag: str) -> str | None
     return f"{what} takes {blob.size} bytes, over the limit of {max_bytes} ({flag})"
 
 
-def _limits(wishes: _Wishes, settings: Settings) -> Limits:
+def _limits(wishes: _Wishes | None, settings: Settings) -> Limits:
+    if wishes is None:
+        return Limits(*_ceilings(settings))
     values = []
     for name in Limits.__struct_fields__:
         wish, ceiling = getattr(wishes, name), getattr(settings, name)
@@ -108,7 +115,7 @@ def _check_blobs(job: Job, settings: Settings) -> None:
         )
         if blob
     ]
-    if (offers or job.keep_state) and not job.chunks:
+    if not job.chunks:
         raise _refusal("blobs and keep_state need `chunks: true`")
     if job.inputs and job.inputs_blob:
         raise _refusal("send `inputs` or `inputs_blob`, not both")

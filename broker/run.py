@@ -2,10 +2,10 @@
 
 import asyncio
 import hashlib
-import secrets
+import os
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import jsonrpc
 from broker import metrics, response, watchdogs
@@ -19,11 +19,14 @@ from broker.relay import Relay
 from broker.settings import MB, Settings
 from jsonrpc import Code, Id, Outcome, RpcError
 
+_UNWATCHED_S = 0.01  # Less than any watchdog's period. A run that ends sooner needs none.
+_OUT_OF_THE_WAY_S = 0.001  # A client on this machine may need our core to read its response.
 _GRACE_S = 0.1
 _DEATH_S = 1.0
 _MAX_ESCAPED_BYTES = 8  # Of one character in JSON, with room for the envelope.
 
 Verdict = Outcome | RpcError
+Watch = Callable[[], Awaitable[RpcError]]
 
 
 class Run:
@@ -32,7 +35,7 @@ class Run:
         self.relay: Relay | None = None
         self._id, self._order, self._peer = id, order, peer
         self._pool, self._settings = pool, settings
-        self._run_id = secrets.token_hex(8)
+        self._run_id = os.urandom(8).hex()
         self._asked = time.monotonic()
         self._claim: Claim | None = None
         self._verdict: Verdict | None = None
@@ -70,7 +73,11 @@ class Run:
                 )
                 data = {"run_id": self._run_id}
                 self._answer(jsonrpc.error(self._id, Code.INTERNAL_ERROR, str(self._verdict), data))
-            self._record()
+            took_s = time.monotonic() - self._asked
+            try:
+                await asyncio.sleep(_OUT_OF_THE_WAY_S)
+            finally:
+                self._record(took_s)
 
     def _answer(self, message: bytes) -> None:
         self.answered = True
@@ -104,11 +111,19 @@ class Run:
             forward = self._forward if order.job.stream else None
             output = Output(executor, order.limits.output_bytes, forward)
             self.relay = relay = Relay(self._run_id, order, sizes, self._peer, executor, output)
+            drained = asyncio.Event()
             async with asyncio.TaskGroup() as group:
-                tasks = [
-                    group.create_task(self._heed(watch)) for watch in self._watches(relay, executor)
-                ]
-                await self._decided.wait()
+                tasks = [group.create_task(self._listen(relay, drained))]
+
+                def start_watchdogs() -> None:
+                    for watch in self._watchdogs(relay, executor, drained):
+                        tasks.append(group.create_task(self._heed(watch)))
+
+                starter = asyncio.get_running_loop().call_later(_UNWATCHED_S, start_watchdogs)
+                try:
+                    await self._decided.wait()
+                finally:
+                    starter.cancel()
                 await self._conclude(relay, executor, output)
                 for task in tasks:
                     task.cancel()
@@ -117,33 +132,24 @@ class Run:
             if output:
                 output.close()
 
-    def _watches(
-        self, relay: Relay, executor: Executor
-    ) -> list[Callable[[], Awaitable[Verdict | None]]]:
-        limits, plan = self._order.limits, self._pool.plan
-        drained = asyncio.Event()
-
-        async def listen() -> Verdict | None:
-            if (verdict := await relay.listen()) is None:
-                drained.set()
-            return verdict
-
-        watches: list[Callable[[], Awaitable[Verdict | None]]] = [
-            listen,
-            lambda: watchdogs.eof(executor, drained),
-            lambda: watchdogs.timeout(executor, limits, relay.clock),
-            lambda: watchdogs.memory(executor, limits),
-        ]
-        if plan.mode == "landlock":
-            spawner = self._pool.spawner
-            watches.append(
-                lambda: watchdogs.workspace(executor, spawner, plan.sizes.workspace_bytes)
-            )
-        return watches
-
-    async def _heed(self, watch: Callable[[], Awaitable[Verdict | None]]) -> None:
-        if (verdict := await watch()) is not None:
+    async def _listen(self, relay: Relay, drained: asyncio.Event) -> None:
+        if verdict := await relay.listen():
             self.end(verdict)
+        else:
+            drained.set()
+
+    def _watchdogs(
+        self, relay: Relay, executor: Executor, drained: asyncio.Event
+    ) -> Iterator[Watch]:
+        limits, plan, spawner = self._order.limits, self._pool.plan, self._pool.spawner
+        yield lambda: watchdogs.eof(executor, drained)
+        yield lambda: watchdogs.timeout(executor, limits, relay.clock)
+        yield lambda: watchdogs.memory(executor, limits)
+        if plan.mode == "landlock":
+            yield lambda: watchdogs.workspace(executor, spawner, plan.sizes.workspace_bytes)
+
+    async def _heed(self, watch: Watch) -> None:
+        self.end(await watch())
 
     async def _conclude(self, relay: Relay, executor: Executor, output: Output) -> None:
         """Kill the executor, then answer."""
@@ -186,13 +192,13 @@ class Run:
             self._peer.post(jsonrpc.notification("output", piece))
         return self._peer.caught_up.is_set()
 
-    def _record(self) -> None:
+    def _record(self, took_s: float) -> None:
         if isinstance(self._verdict, RpcError):
             outcome = self._verdict.code.name.lower()
         else:
             outcome = "error" if self._verdict and self._verdict.error else "completed"
         metrics.RUNS.labels(outcome).inc()
-        metrics.RUN_SECONDS.observe(time.monotonic() - self._asked)
+        metrics.RUN_SECONDS.observe(took_s)
         program = self._order.job.code.encode()
         log.info(
             "run_finished",

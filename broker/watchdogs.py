@@ -69,7 +69,6 @@ async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
 
 
 async def memory(executor: Executor, limits: Limits) -> RpcError:
-    await asyncio.sleep(_MEMORY_POLL_S)
     crowd = _MANY_THREADS
     while status := executor.status():
         if max(status.peak_bytes, status.held_bytes) > limits.memory_mb * MB:

@@ -12,7 +12,7 @@ import os
 import posix
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -67,19 +67,18 @@ _PROCESS_STARTERS = [
 ]
 
 
-def _allowed_builtins(allowed: str) -> dict[str, Any]:
-    names = allowed.split()
-    return {
-        name: value
-        for name, value in vars(builtins).items()
-        if name in names or (isinstance(value, type) and issubclass(value, BaseException))
-    }
+def _own_builtins(allowed: Collection[str]) -> ModuleType:
+    module = ModuleType("builtins")
+    for name, value in vars(builtins).items():
+        if name in allowed or (isinstance(value, type) and issubclass(value, BaseException)):
+            setattr(module, name, value)
+    return module
 
 
+# Made in the zygote and never copied, since a process runs one program.
 _BUILTINS = {
-    "strict": _allowed_builtins(_STRICT_BUILTINS),
-    "standard": _allowed_builtins(_STANDARD_BUILTINS),
-    "full": vars(builtins),
+    "strict": _own_builtins(_STRICT_BUILTINS.split()),
+    "standard": _own_builtins(_STANDARD_BUILTINS.split()),
 }
 
 
@@ -136,9 +135,9 @@ def _importer(policy: Policy, tools: Sequence[str]) -> Callable[..., ModuleType]
 
 def builtins_for(policy: Policy, tools: Sequence[str]) -> ModuleType:
     """Return the program's own builtins. What it assigns to `builtins.NAME` shows there too."""
-    module = ModuleType("builtins")
+    module = _BUILTINS.get(policy) or _own_builtins(vars(builtins))
     names = vars(module)
-    names.update(_BUILTINS[policy], exit=sys.exit, quit=sys.exit)
+    names.update(exit=sys.exit, quit=sys.exit)
     if policy != "full":
         names["__import__"] = _importer(policy, tools)
     _Mirrored.copy = names

@@ -1,7 +1,6 @@
 """One program as `__main__`, from its first statement to what Python does at exit."""
 
 import asyncio
-import atexit
 import contextlib
 import gc
 import inspect
@@ -92,8 +91,7 @@ class Program:
         ]
 
     def exit(self) -> None:
-        """Run exit handlers, and the finalisers of variables that nothing can use any more."""
-        atexit._run_exitfuncs()
+        """Run the finalisers of variables that nothing can use any more."""
         if not self._job.keep_state and threading.active_count() == 1:
             for name in self.variables():
                 if hasattr(type(self.namespace.get(name)), "__del__"):

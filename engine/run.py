@@ -3,6 +3,7 @@
 Whatever the program does to the interpreter short of killing it, the job gets a response.
 """
 
+import atexit
 import io
 import itertools
 import signal
@@ -41,17 +42,8 @@ class Run:
         )
         GALLERY.room_bytes = link.sizes.value_bytes if job.chunks else 0
 
-    def rehearse(self) -> None:
-        """Touch the memory that a run touches, without ending the interpreter's life."""
-        limit = sys.getrecursionlimit()
-        value, error = self._execute()
-        sys.setrecursionlimit(limit)
-        self._workspace.is_empty()
-        output.flush_others()
-        outcome.response(*self._render(value), error, sys.maxsize)
-
-    def perform(self) -> bytes:
-        """Return the response to `execute`."""
+    def perform(self, *, last: bool = True) -> bytes:
+        """Return the response to `execute`. After the `last` run come Python's exit handlers."""
         job, sizes = self._job, self._link.sizes
         try:
             self._bring_in()
@@ -62,6 +54,8 @@ class Run:
         data, text = self._render(value)
         images = GALLERY.collect(value)
         del value
+        if last:
+            atexit._run_exitfuncs()
         self._program.exit()
         self._relay.close()
         output.flush_others()

@@ -4,6 +4,7 @@ Builds against an old libc, such as conda's, also lack pidfds and memfds, so tho
 """
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -20,10 +21,10 @@ MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 1, 2, 4
 
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
-PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
 
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_PR_CAPBSET_DROP = 24
 _MNT_DETACH = 2
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
@@ -44,6 +45,10 @@ _NUMBERS = {
 }
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Looked up once, so that no executor pays for it.
+_WRAPPED = "capset fcntl mount pivot_root prctl setns umount2 unshare"
+_FUNCTIONS = {name: getattr(_libc, name) for name in _WRAPPED.split()}
+_NO_CAPABILITIES = struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)
 
 
 class _FilterProgram(ctypes.Structure):
@@ -56,11 +61,14 @@ def call(name: str, *args: object) -> int:
     if name in _NUMBERS:
         result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
     else:
-        result = getattr(_libc, name)(*words)
+        result = _FUNCTIONS[name](*words)
     if result < 0:
-        errno = ctypes.get_errno()
-        raise OSError(errno, f"{name}: {os.strerror(errno)}")
+        raise _failure(name)
     return result
+
+
+def _failure(name: str) -> OSError:
+    return OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
 
 def prctl(option: int, value: int) -> None:
@@ -93,9 +101,18 @@ def add_mount_attributes(target: str, attributes: int) -> None:
     call("mount_setattr", _AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, change, len(change))
 
 
+def drop_bounding_capabilities() -> None:
+    """Call prctl directly, since there are some forty and each executor drops them all."""
+    drop = _FUNCTIONS["prctl"]
+    capability = ctypes.c_ulong()
+    while drop(_PR_CAPBSET_DROP, capability) == 0:
+        capability.value += 1
+    if ctypes.get_errno() != errno.EINVAL:  # One past the kernel's last capability.
+        raise _failure("prctl")
+
+
 def clear_capabilities() -> None:
-    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
-    call("capset", header, bytes(24))
+    call("capset", *_NO_CAPABILITIES)
 
 
 def load_filter(program: bytes, flags: int = 0) -> int:

@@ -1,7 +1,5 @@
 """Who an executor is: never root, with no capability, no way to gain one, and no afterlife."""
 
-import errno
-import itertools
 import os
 import select
 import signal
@@ -15,16 +13,6 @@ def leave_root() -> None:
     os.setgroups([])
     os.setresgid(NOBODY, NOBODY, NOBODY)
     os.setresuid(NOBODY, NOBODY, NOBODY)
-
-
-def empty_bounding_set() -> None:
-    """Needs CAP_SETPCAP, which a process has in a user namespace that it made."""
-    try:
-        for capability in itertools.count():
-            libc.prctl(libc.PR_CAPBSET_DROP, capability)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # One past the kernel's last capability.
-            raise
 
 
 def drop() -> None:

@@ -15,7 +15,7 @@ _READ_ONLY = libc.MOUNT_ATTR_RDONLY | libc.MOUNT_ATTR_NOSUID
 
 def workspace(folders: Iterable[str]) -> str:
     """The workspace is /tmp itself, unless the interpreter's folders would show up in it."""
-    shared = any(Path(folder).is_relative_to(SCRATCH) for folder in folders)
+    shared = any(folder.startswith(f"{SCRATCH}/") for folder in folders)
     return f"{SCRATCH}/workspace" if shared else SCRATCH
 
 

@@ -7,7 +7,6 @@ is known.
 import contextlib
 import dataclasses
 import os
-import resource
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,7 +50,7 @@ def confine(site: Site, name: str) -> str:
         with step("applying Landlock"):
             landlock.restrict(plan.landlock_abi, site.grants, writable)
     with step("setting limits"):
-        os.closerange(CHANNEL_FD + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        libc.close_from(CHANNEL_FD + 1)
         rlimits.apply(plan)
     with step("loading the seccomp filter"):  # Last: it forbids most of the calls above.
         own_pid = struct.pack("I", os.getpid())

@@ -28,7 +28,7 @@ print(frame.groupby('key')['amount'].sum().max())
 """
 _LOOP = """\
 total = 0
-for n in range(2_000_000):
+for n in range(1_000_000):
     total += n * n % 7
 print(total)
 """
@@ -161,7 +161,7 @@ async def group_by(field: Field) -> None:
 async def heavy_programs(field: Field) -> None:
     """toolcell's time is from request to response. CPython's leaves out its start and exit."""
     for title, code, ending in (
-        ("A CPU-bound loop", _LOOP, "3999997\n"),
+        ("A CPU-bound loop", _LOOP, "1999998\n"),
         ("Printing 100,000 lines", _LINES, "line 99999\n"),
     ):
         timed = f"import sys, time\nt = time.perf_counter()\n{code}"
@@ -174,5 +174,5 @@ async def heavy_programs(field: Field) -> None:
             return f"{printed}\n"
 
         runners = {"CPython": cpython, **field.toolcell, "Monty": field.interpreters["Monty"]}
-        samples = await _in_turns(runners, code, turns := field.count(30), ending)
-        report.latencies(title, samples | {"CPython": inside_ms[-turns:]}, "CPython")
+        samples = await _in_turns(runners, code, turns := field.count(50), ending)
+        report.paired(title, samples | {"CPython": inside_ms[-turns:]}, "CPython")

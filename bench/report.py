@@ -30,6 +30,15 @@ def latencies(title: str, samples: Samples, floor: str) -> None:
     table(title, ["", "p50, ms", "p99, ms", f"p50 over {floor}"], rows)
 
 
+def paired(title: str, samples: Samples, floor: str) -> None:
+    """For work that is long enough to feel the machine drift: each turn has its own ratio."""
+    rows = [
+        (name, p50(s), p99(s), p50([a / b for a, b in zip(s, samples[floor], strict=True)]))
+        for name, s in samples.items()
+    ]
+    table(title, ["", "p50, ms", "p99, ms", f"median ratio to {floor}"], rows)
+
+
 def chart(title: str, samples: Samples, path: Path) -> None:
     from matplotlib.figure import Figure
 

@@ -1,6 +1,6 @@
 """The system calls that Python's `os` lacks. Each raises `OSError` with its own name.
 
-Builds against an old libc, such as conda's, also lack pidfds and memfds, so those are here too.
+Builds against an old libc, such as conda's, also lack pidfds, memfds and close_range.
 """
 
 import ctypes
@@ -38,6 +38,7 @@ _NUMBERS = {
     "memfd_create": {"x86_64": 319, "aarch64": 279}.get(os.uname().machine, -1),
     "pidfd_send_signal": 424,
     "pidfd_open": 434,
+    "close_range": 436,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
@@ -73,6 +74,10 @@ def _failure(name: str) -> OSError:
 
 def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
+
+
+def close_from(first: int) -> None:
+    call("close_range", first, 2**32 - 1, 0)
 
 
 def pidfd_open(pid: int) -> int:

@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -185,7 +186,7 @@ def _job(link: Link) -> jsonrpc.Job:
 
 def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
     """Copy now, while nobody waits, the zygote's pages that a run would write to."""
-    limit = sys.getrecursionlimit()
+    limit, warning_hooks = sys.getrecursionlimit(), vars(warnings).copy()
     ours, theirs = socket.socketpair()
     with ours, theirs:
         Link(theirs, sizes).send(jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", _REHEARSAL))
@@ -193,6 +194,7 @@ def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
         link.send(Run(job, link, Relay(link, job.chunks), workspace).perform(last=False))
     logging.shutdown()  # The exit handler that every run has.
     sys.setrecursionlimit(limit)
+    vars(warnings).update(warning_hooks)
     del sys.modules["__main__"]
     gc.collect()  # So that the run gets the same memory.
 

@@ -104,12 +104,12 @@ class Run:
         return executor
 
     async def _supervise(self, executor: Executor) -> None:
-        order, sizes = self._order, self._pool.plan.sizes
+        order, limits, sizes = self._order, self._order.limits, self._pool.plan.sizes
         output = None
         try:
             executor.send(order.message)
             forward = self._forward if order.job.stream else None
-            output = Output(executor, order.limits.output_bytes, forward)
+            output = Output(executor, limits.output_bytes, forward)
             self.relay = relay = Relay(self._run_id, order, sizes, self._peer, executor, output)
             drained = asyncio.Event()
             async with asyncio.TaskGroup() as group:
@@ -119,7 +119,8 @@ class Run:
                     for watch in self._watchdogs(relay, executor, drained):
                         tasks.append(group.create_task(self._heed(watch)))
 
-                starter = asyncio.get_running_loop().call_later(_UNWATCHED_S, start_watchdogs)
+                delay_s = min(_UNWATCHED_S, limits.timeout_s, limits.cpu_s, limits.tool_wait_s)
+                starter = asyncio.get_running_loop().call_later(delay_s, start_watchdogs)
                 try:
                     await self._decided.wait()
                 finally:

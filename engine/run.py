@@ -43,7 +43,7 @@ class Run:
         GALLERY.room_bytes = link.sizes.value_bytes if job.chunks else 0
 
     def perform(self, *, last: bool = True) -> bytes:
-        """Return the response to `execute`. After the `last` run come Python's exit handlers."""
+        """Return the response. Only the `last` run takes figures and runs exit handlers."""
         job, sizes = self._job, self._link.sizes
         try:
             self._bring_in()
@@ -52,7 +52,7 @@ class Run:
             return outcome.response(None, None, failure, sizes.message_bytes)
         value, error = self._execute()
         data, text = self._render(value)
-        images = GALLERY.collect(value)
+        images = GALLERY.collect(value) if last else None
         del value
         if last:
             atexit._run_exitfuncs()

@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        script: [test, test-image, test-kubernetes]
+        script: [test, test-matrix, test-image, test-kubernetes]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 40
     steps:
@@ -27,11 +27,14 @@ jobs:
         run: |
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           sudo apparmor_parser --replace deploy/apparmor
-      - if: matrix.script == 'test-kubernetes'
+      - if: matrix.script == 'test-kubernetes' || matrix.script == 'test-matrix'
         uses: mamba-org/setup-micromamba@v2
       - if: matrix.script == 'test-kubernetes'
         run: sudo scripts/need haproxy haproxy
-      - run: scripts/${{ matrix.script }}
+      - if: matrix.script != 'test-matrix'
+        run: scripts/${{ matrix.script }}
+      - if: matrix.script == 'test-matrix'
+        run: sudo env "PATH=$PATH" scripts/test-matrix
       - if: matrix.script == 'test'
         name: Lint
         run: |

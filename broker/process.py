@@ -63,8 +63,9 @@ class Executor:
         with open(f"/proc/self/fdinfo/{pidfd}", "rb", 0) as facts:
             self.pid = int(facts.read().partition(b"\nPid:")[2].split()[0])
         # Held open, so that the watchdog can see even when the server is out of descriptors.
-        self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
-        self._ours.callback(os.close, self._status)
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It is dead already.
+            self._status = os.open(f"/proc/{self.pid}/status", os.O_RDONLY)
+            self._ours.callback(os.close, self._status)
 
     def send(self, body: bytes) -> None:
         """Never waits. Raises `FrameError` if the message is over the limit."""
@@ -90,6 +91,8 @@ class Executor:
 
     def status(self) -> Status | None:
         """Return None once the main thread has ended."""
+        if self._status < 0:
+            return None
         try:
             # Past the first line, which is a name that the program chooses.
             found = _STATUS.search(os.pread(self._status, 65536, 0).partition(b"\n")[2])

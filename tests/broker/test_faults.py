@@ -1,5 +1,6 @@
 """Processes die at bad moments. Each run still gets one response, and nothing is left behind."""
 
+import contextlib
 import os
 import signal
 import tempfile
@@ -40,8 +41,8 @@ def test_killed_waiting_executors_cost_no_run(mode):
     with Server("--isolation", mode) as server, server.connect() as client:
         for _ in range(10):
             for executor in until(server.executors):
-                if not is_gone(executor):
-                    os.kill(executor.pid, signal.SIGKILL)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    executor.kill()
             assert client.value("1 + 1") == 2
             until(lambda: server.metric("toolcell_executors_ready") == len(server.executors()) > 1)
 

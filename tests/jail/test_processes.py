@@ -100,9 +100,10 @@ def kind(descriptor):
         return stat.filemode(os.fstat(descriptor).st_mode)[0]
     except OSError:
         return None
-{n: kind(n) for n in range(4096) if kind(n)}
+found = {n: kind(n) for n in range(4096) if kind(n)}
 """
-    assert client.value(code) == {"0": "c", "1": "p", "2": "p", "3": "s"}
+    assert client.value(code + "found") == {"0": "c", "1": "p", "2": "p", "3": "s"}
+    assert unconfined(f"os.dup2(1, 200){code}print(found[200])") == "p\n"
 
 
 def test_output_never_reaches_the_servers_own_streams(server, client):
@@ -121,6 +122,9 @@ def test_executor_seen_from_outside_has_no_privilege(server, client, mode):
     assert {int(seen[name][0], 16) for name in sets} == {0}
     assert (seen["NoNewPrivs"], seen["Seccomp"]) == (["1"], ["2"])
     assert seen["NSsid"][0] != str(os.getsid(server.process.pid))
+    with canaries.process() as control:  # A container gives every process some of the above.
+        ordinary = status(control)
+    assert int(seen["Seccomp_filters"][0]) > int(ordinary["Seccomp_filters"][0])
 
 
 @pytest.mark.needs("namespaces")

@@ -1,6 +1,5 @@
 """An `execute` request, checked against the server's settings before anything starts."""
 
-import operator
 import typing
 from typing import Annotated
 
@@ -26,9 +25,6 @@ class Limits(Struct, frozen=True):
     tool_calls: int
 
 
-_ceilings = operator.attrgetter(*Limits.__struct_fields__)
-
-
 class _Wishes(Payload, frozen=True):
     timeout_s: _Seconds | None = None
     cpu_s: _Seconds | None = None
@@ -51,7 +47,7 @@ class Order(Struct, frozen=True):
 
 def check(raw: Raw, settings: Settings) -> Order:
     params = msgspec.structs.asdict(jsonrpc.convert(raw, _Params))
-    limits = _limits(params.pop("limits"), settings)
+    limits = _limits(params.pop("limits") or _Wishes(), settings)
     params["policy"] = params["policy"] or settings.policy
     job = Job(**params)
     if _POLICIES.index(job.policy) > _POLICIES.index(settings.policy):
@@ -76,9 +72,7 @@ def blob_refusal(what: str, blob: Blob, max_bytes: int, flag: str) -> str | None
     return f"{what} takes {blob.size} bytes, over the limit of {max_bytes} ({flag})"
 
 
-def _limits(wishes: _Wishes | None, settings: Settings) -> Limits:
-    if wishes is None:
-        return Limits(*_ceilings(settings))
+def _limits(wishes: _Wishes, settings: Settings) -> Limits:
     values = []
     for name in Limits.__struct_fields__:
         wish, ceiling = getattr(wishes, name), getattr(settings, name)

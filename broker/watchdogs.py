@@ -14,7 +14,7 @@ from broker.order import Limits
 from broker.process import Executor
 from broker.settings import MB
 from broker.spawner import Spawner
-from jail.plan import MAX_FILES
+from jail.plan import MAX_DEPTH, MAX_FILES
 from jsonrpc import Code, RpcError
 
 _MEMORY_POLL_S = 0.02
@@ -106,8 +106,8 @@ async def workspace(executor: Executor, spawner: Spawner, max_bytes: int) -> Rpc
             return RpcError(
                 Code.MEMORY,
                 f"The program was stopped because its files passed {max_bytes // MB} MB "
-                f"(--workspace-mb), {MAX_FILES} entries or 128 levels. Write less, and delete what "
-                "is no longer needed.",
+                f"(--workspace-mb), {MAX_FILES} entries or {MAX_DEPTH} levels. Write less, and "
+                "delete what is no longer needed.",
                 limit="workspace_mb",
             )
 

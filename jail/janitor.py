@@ -17,9 +17,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jail.plan import MAX_FILES, Plan
+from jail.plan import MAX_DEPTH, MAX_FILES, Plan
 
-_MAX_DEPTH = 128
 _MAX_MAPS_BYTES = 4 * 2**20
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -60,7 +59,7 @@ def _is_over(plan: Plan, home: str, pid: str) -> bool:
     limit = plan.sizes.workspace_bytes
     try:
         mapped = _deleted_mappings(home, pid)
-        linked = list(itertools.islice(_walk(home, None, _MAX_DEPTH), MAX_FILES + 1))
+        linked = list(itertools.islice(_walk(home, None, MAX_DEPTH), MAX_FILES + 1))
         files = {file.st_ino: file for file in (*linked, *_open_and_unlinked(pid))}
         if unseen := mapped - files.keys():
             unseen &= _deleted_mappings(home, pid)  # Or it was merely closed meanwhile.

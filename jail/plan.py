@@ -11,6 +11,7 @@ Mode = Literal["namespaces", "landlock"]
 MAX_THREADS = 256
 MAX_DESCRIPTORS = 64
 MAX_FILES = 10_000
+MAX_DEPTH = 128  # Of folders, in landlock mode.
 
 MAX_PACKET_BYTES = 65536
 SELF = 0x7A11C0DE  # In a filter, stands for the pid of the executor that loads it.

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.harness import MODES, Server
+import toolcell  # Its names load on use. The image, where the jail's tests also run, has no SDK.
+from tests.harness import MODES, TIGHT, TOKEN, Server
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +41,19 @@ def jailed(servers, mode):
     """A client of a server with default settings, once for each isolation mode."""
     with servers("--isolation", mode).connect() as client:
         yield client
+
+
+@pytest.fixture
+def box(server):
+    with toolcell.Sandbox(server.url, token=TOKEN) as box:
+        yield box
+
+
+@pytest.fixture
+def tight(servers):
+    """A sandbox whose server has small size limits."""
+    with toolcell.Sandbox(servers(*TIGHT).url, token=TOKEN) as box:
+        yield box
 
 
 def pytest_collection_modifyitems(items):

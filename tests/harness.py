@@ -23,6 +23,7 @@ MODES = tuple(os.environ.get("TEST_MODES", "namespaces,landlock").split(","))
 SERVER = Path(os.environ.get("TEST_SERVER", ROOT / "server.py"))
 TOKEN = "test-token-5f1c"
 PATIENCE_S = 60
+TIGHT = ("--max-message-bytes", 65536, "--max-value-mb", 1, "--workspace-mb", 2)
 
 
 def until(condition, timeout_s=20):

@@ -4,17 +4,10 @@ from tests.harness import MODES, TOKEN
 from toolcell import Sandbox
 
 PRELOADED = ("--preload", "numpy,pandas,matplotlib")
-TIGHT = ("--max-message-bytes", 65536, "--max-value-mb", 1, "--workspace-mb", 2)
 
 
 def sandbox(server):
     return Sandbox(server.url, token=TOKEN)
-
-
-@pytest.fixture
-def box(server):
-    with sandbox(server) as box:
-        yield box
 
 
 @pytest.fixture
@@ -28,13 +21,6 @@ def jailed_box(servers, mode):
 def data_box(servers):
     """A sandbox with the data stack preloaded."""
     with sandbox(servers("--isolation", MODES[0], *PRELOADED)) as box:
-        yield box
-
-
-@pytest.fixture
-def tight(servers):
-    """A sandbox with small size limits."""
-    with sandbox(servers(*TIGHT)) as box:
         yield box
 
 

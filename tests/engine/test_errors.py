@@ -3,8 +3,7 @@
 import pytest
 
 from jsonrpc import Code
-from tests.engine.conftest import TIGHT
-from tests.harness import MODES
+from tests.harness import MODES, TIGHT
 
 
 def test_traceback_is_the_programs_own(client):

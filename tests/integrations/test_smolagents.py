@@ -43,12 +43,6 @@ def scale(number: float, factor: int = 2) -> float:
 
 
 @pytest.fixture
-def box(server):
-    with Sandbox(server.url, token=TOKEN) as box:
-        yield box
-
-
-@pytest.fixture
 def agent(box):
     def agent(*steps, tools=(scale,), executor=None, **options):
         return CodeAgent(

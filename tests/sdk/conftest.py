@@ -6,22 +6,7 @@ import sys
 import pytest
 
 from tests.harness import ROOT, TOKEN
-from toolcell import AsyncSandbox, Sandbox
-
-TIGHT = ("--max-message-bytes", 65536, "--max-value-mb", 1, "--workspace-mb", 2)
-
-
-@pytest.fixture
-def box(server):
-    with Sandbox(server.url, token=TOKEN) as box:
-        yield box
-
-
-@pytest.fixture
-def tight(servers):
-    """A sandbox whose server has small size limits."""
-    with Sandbox(servers(*TIGHT).url, token=TOKEN) as box:
-        yield box
+from toolcell import AsyncSandbox
 
 
 @pytest.fixture(params=["blocking", "async"])

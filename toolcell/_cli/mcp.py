@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from toolcell import _folder
+from toolcell._cli import target
 from toolcell._cli.exits import CommandError, Exit, reported
 from toolcell._cli.terminal import one_line
 
@@ -46,10 +47,8 @@ class _OneLine(logging.Formatter):
     type=_HostPath(file_okay=False, writable=True),
     help="Save the files that programs write here.",
 )
-@click.option("--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN.")
-@click.option(
-    "--image", metavar="IMAGE", help="Start this image with Docker or Podman, and use it."
-)
+@target.url_option
+@target.image_option
 @click.option(
     "--connect-timeout-s",
     type=_SECONDS,
@@ -79,7 +78,6 @@ def mcp(
     """
     import asyncio
 
-    from toolcell._cli import target
     from toolcell._sandbox import AsyncSandbox
     from toolcell.integrations import _mcp_config
     from toolcell.integrations._extras import needs_extra

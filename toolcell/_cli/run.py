@@ -13,6 +13,7 @@ from typing import BinaryIO
 import click
 
 from toolcell import _folder
+from toolcell._cli import target
 from toolcell._cli.exits import CommandError, Exit, reported
 from toolcell._cli.terminal import Terminal
 from toolcell._result import Result
@@ -26,10 +27,8 @@ from toolcell._result import Result
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Offer this file's public functions as tools. They run here, outside the sandbox.",
 )
-@click.option("--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN.")
-@click.option(
-    "--image", metavar="IMAGE", help="Start this image with Docker or Podman, and use it."
-)
+@target.url_option
+@target.image_option
 @click.option(
     "--file",
     "files",
@@ -76,7 +75,7 @@ def run(
     terminal = Terminal(stdout, sys.stderr)
     # What a tool prints is not the program's output.
     with reported(), contextlib.redirect_stdout(sys.stderr):
-        from toolcell._cli import sources, target
+        from toolcell._cli import sources
         from toolcell._sandbox import Sandbox
 
         if tools and out and _folder.reaches(out, tools):

@@ -1,13 +1,21 @@
 """Which sandbox a command uses: the server at `--url`, a container, or a private server."""
 
 import os
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from toolcell._sandbox import AsyncSandbox, Sandbox
+if TYPE_CHECKING:
+    from toolcell._sandbox import AsyncSandbox, Sandbox
 
-Box = TypeVar("Box", Sandbox, AsyncSandbox)
+Box = TypeVar("Box", "Sandbox", "AsyncSandbox")
+
+url_option = click.option(
+    "--url", metavar="URL", help="Use this server, with the token in TOOLCELL_TOKEN."
+)
+image_option = click.option(
+    "--image", metavar="IMAGE", help="Start this image with Docker or Podman, and use it."
+)
 
 
 def sandbox(kind: type[Box], url: str | None, image: str | None, **flags: object) -> Box:

@@ -1,4 +1,4 @@
-"""The executor: runs exactly one program, and turns its tool calls into requests to the broker.
+"""The executor: runs one program, or one session's, and turns tool calls into requests.
 
 The broker starts this script as the zygote. `prepare` runs there once, and `run` in each fork,
 after it is confined. The server's source cannot be read by then, so all of it is imported here.

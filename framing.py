@@ -4,13 +4,13 @@ The grammar is strict, a length is checked before its body is read, and bad byte
 `FrameError` and nothing else. `Decoder` does no I/O; the two readers drive it.
 """
 
-import asyncio
 import re
 import socket
+from collections.abc import Awaitable, Callable
 
 _HEADER = re.compile(rb"Content-Length: (0|[1-9][0-9]{0,9})\r\n\r\n")
 _MAX_HEADER_BYTES = len(b"Content-Length: 9999999999\r\n\r\n")
-READ_BYTES = 65536
+_READ_BYTES = 65536
 
 
 class FrameError(Exception):
@@ -50,7 +50,7 @@ class Decoder:
         _check_length(length, self._max_bytes)
         if len(self._buffer) < start + length:
             return None
-        body = bytes(self._buffer[start : start + length])
+        body = bytes(memoryview(self._buffer)[start : start + length])
         del self._buffer[: start + length]
         return body
 
@@ -58,16 +58,16 @@ class Decoder:
 def read_blocking(source: socket.socket, decoder: Decoder) -> bytes | None:
     """Return the next body, or None once the peer has closed, even in mid-frame."""
     while (body := decoder.next_body()) is None:
-        if not (data := source.recv(READ_BYTES)):
+        if not (data := source.recv(_READ_BYTES)):
             return None
         decoder.feed(data)
     return body
 
 
-async def read_async(source: asyncio.StreamReader, decoder: Decoder) -> bytes | None:
+async def read_async(read: Callable[[], Awaitable[bytes]], decoder: Decoder) -> bytes | None:
     """Return the next body, or None once the peer has closed, even in mid-frame."""
     while (body := decoder.next_body()) is None:
-        if not (data := await source.read(READ_BYTES)):
+        if not (data := await read()):
             return None
         decoder.feed(data)
     return body

@@ -11,9 +11,9 @@ from msgspec import Meta, Raw, Struct
 
 from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.limits import MAX_COUNT, MAX_NAME_CHARS, Limits
-from toolcell._shared.protocol import Code, Policy, ToolStyle
+from toolcell._shared.protocol import Code, Policy, SessionStep, ToolStyle, unpack_chunk
 
-EXECUTE_ID = 0  # The id of the one `execute` that an executor gets.
+EXECUTE_ID = 0  # The id of each `execute` that an executor gets.
 
 # An executor's unflushed stdout: a native unsigned 32-bit length, then that many bytes.
 STDOUT_HEADER_BYTES = 4
@@ -68,10 +68,11 @@ class Response(Struct, frozen=True):
     result: Raw
     error: Failure | None
     result_blob: Blob | None  # Stands for a result that is too large for one message.
+    chunk: memoryview | None = None  # The result of a `read`, if that came as a binary message.
 
 
 class Read(Payload, frozen=True):
-    """The params of `read`: the next bytes of a blob, which are answered in base64."""
+    """The params of `read`: the next bytes of a blob."""
 
     blob: Count
     offset: Count
@@ -119,6 +120,7 @@ class JobBase(Payload, frozen=True):
     inputs_blob: Blob | None = None
     files_blob: Blob | None = None
     state_blob: Blob | None = None
+    session: SessionStep | None = None
 
 
 class Job(JobBase, frozen=True):
@@ -182,6 +184,8 @@ _MAX_CAUSE_CHARS = 300  # A cause can quote the input.
 
 
 def parse(data: bytes) -> Request | Response:
+    if chunk := unpack_chunk(data):
+        return Response(chunk[0], Raw(), None, None, chunk[1])
     try:
         message = _decode_envelope(data)
     except msgspec.ValidationError as error:

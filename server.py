@@ -1,7 +1,7 @@
 """The broker: the one process with a network. It authenticates clients and serves their runs.
 
 It never runs a program, never unpickles, never opens a file that a program wrote, and keeps nothing
-from one run to the next.
+from one connection to the next.
 """
 
 import asyncio
@@ -51,6 +51,7 @@ async def serve(settings: Settings) -> None:
             "listening",
             url=url,
             max_runs=settings.max_runs,
+            max_sessions=settings.max_sessions,
             max_connections=settings.max_connections,
         )
         if token and not given and not in_microvm:

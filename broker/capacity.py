@@ -1,4 +1,4 @@
-"""How many runs and connections fit the limits that the machine sets on this process."""
+"""How many runs, sessions and connections fit the limits that the machine sets on this process."""
 
 import contextlib
 import resource
@@ -15,6 +15,20 @@ _OWN_TASKS = 24  # The broker's threads, the keeper, the zygote and the spare ex
 _TASKS_PER_RUN = 32  # Ordinary thread pools. A run that takes more can leave others short.
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def share(run_bytes: int, max_runs: int | None, max_sessions: int | None) -> tuple[int, int, int]:
+    """Return the most runs, sessions, and both together. What the operator has set stands.
+
+    By default the two share what fits, and sessions leave an eighth of it to runs.
+    """
+    fitting = runs_that_fit(run_bytes)
+    max_runs = max_runs or fitting
+    if max_sessions is not None:
+        return max_runs, max_sessions, max_runs + max_sessions
+    max_sessions = max(1, fitting - max(1, fitting // 8))
+    together = min(max(fitting, max_runs), max_runs + max_sessions)
+    return max_runs, max_sessions, max(together, max_sessions + 1)
 
 
 def runs_that_fit(run_bytes: int) -> int:

@@ -13,10 +13,10 @@ from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from jsonrpc import CallParams, Count, Delivery, JobBase, Payload, ProgramError, Read
 from toolcell._shared.limits import Limits
-from toolcell._shared.protocol import Isolation, Policy, Stream
+from toolcell._shared.protocol import EndingReason, Isolation, Policy, Stream
 
 # What a client may ask for beyond a plain run. Add a name with each new capability.
-FEATURES = ("chunks", "large_state", "state", "stream")
+FEATURES = ("binary", "chunks", "large_state", "sessions", "state", "stream")
 
 if typing.TYPE_CHECKING:
     RequestedLimits = Payload
@@ -35,6 +35,7 @@ class ExecuteParams(JobBase, frozen=True):
 
     policy: Policy | None = None
     limits: RequestedLimits | None = None
+    binary: bool = False
 
 
 class NoParams(Payload, frozen=True):
@@ -50,6 +51,9 @@ class Usage(Struct, frozen=True):
     tool_calls: Count
 
 
+_Alive = Annotated[bool, Meta(description="After a session's step: whether another can follow.")]
+
+
 class ExecuteResult(Struct, frozen=True):
     """The program ran to its own end. There is an `error` if, and only if, `status` says so."""
 
@@ -62,6 +66,7 @@ class ExecuteResult(Struct, frozen=True):
     value: Raw
     repr: str | None
     error: ProgramError | UnsetType = UNSET
+    session_alive: _Alive | UnsetType = UNSET
 
 
 class KillData(Struct, frozen=True, kw_only=True):
@@ -73,6 +78,7 @@ class KillData(Struct, frozen=True, kw_only=True):
     stdout: str
     stderr: str
     truncated: bool
+    session_alive: _Alive | UnsetType = UNSET
 
 
 class FaultData(Struct, frozen=True):
@@ -88,6 +94,12 @@ class OutputParams(Struct, frozen=True):
     text: str
 
 
+class SessionEndingParams(Struct, frozen=True):
+    """The server is about to let go of the connection's session. Save it now."""
+
+    reason: EndingReason
+
+
 class ServerLimits(Limits, frozen=True):
     """The ceilings of a run's limits, and the limits that a run cannot change."""
 
@@ -97,6 +109,8 @@ class ServerLimits(Limits, frozen=True):
     max_state_mb: int
     max_runs: int
     chunk_bytes: int
+    max_sessions: int
+    session_idle_s: float
 
 
 class Info(Struct, frozen=True):
@@ -130,4 +144,5 @@ SERVER_METHODS = {
     "read": Method(Read, bytes),
     "deliver": Method(Delivery, None),
     "output": Method(OutputParams, None, id="none"),
+    "session_ending": Method(SessionEndingParams, None, id="none"),
 }

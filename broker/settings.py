@@ -41,6 +41,9 @@ class Settings(Struct, frozen=True):
     max_value_mb: int
     max_state_mb: int
     max_runs: int
+    max_sessions: int
+    max_leases: int  # Of runs and sessions together. It has no flag.
+    session_idle_s: float
     max_queue: int
     max_connections: int
     queue_timeout_s: float
@@ -129,6 +132,8 @@ OPTIONS = (
     _flag("max-value-mb", _Count(1), _VALUE_MB, "Arguments, a result, inputs or a value."),
     _flag("max-state-mb", _Count(1), None, "Saved state.  [default: from the limits above]"),
     _flag("max-runs", _Count(1), None, "Runs at once.  [default: from memory]"),
+    _flag("max-sessions", _Count(0), None, "Live sessions.  [default: from memory]"),
+    _flag("session-idle-s", _TIME, 900, "How long a session is kept without a step."),
     _flag("max-queue", _Count(0), 256, "Runs that may wait their turn."),
     _flag("max-connections", _Count(1), 256, "Open WebSockets, if descriptors allow."),
     _flag("queue-timeout-s", _TIME, 30, "How long a run may wait its turn."),
@@ -172,9 +177,9 @@ def parse(arguments: Sequence[str]) -> Settings:
     if state_mb >= _VALUE_MB:  # An operator who lowers that wants state small too.
         state_mb = max(state_mb, values["workspace_mb"] + limits.memory_mb // 2)
     values["max_state_mb"] = values["max_state_mb"] or state_mb
-    values["max_runs"] = values["max_runs"] or capacity.runs_that_fit(
-        (limits.memory_mb + values["workspace_mb"]) * MB
+    values["max_runs"], values["max_sessions"], values["max_leases"] = capacity.share(
+        (limits.memory_mb + values["workspace_mb"]) * MB, values["max_runs"], values["max_sessions"]
     )
-    fitting = capacity.connections_that_fit(values["max_runs"])
+    fitting = capacity.connections_that_fit(values["max_leases"])
     values["max_connections"] = min(values["max_connections"], fitting)
     return Settings(**values)

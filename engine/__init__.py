@@ -5,6 +5,8 @@ Each line may import from the lines below it, and never from one above:
     interpreter      what happens once for a process
     step             what happens once for a job
     program          one program as `__main__`
+    namespace        the variables, builtins and tools that a process keeps
+    live             what a session keeps besides
     delivery         the blobs that a finished program leaves
     compat           every patch to Python or a library
     state            the workspace's files, and saved variables
@@ -13,6 +15,7 @@ Each line may import from the lines below it, and never from one above:
     calls, outcome   tool calls and the response, as messages
     budget           keeps the work after a program inside the run's limits
     link, output     the socket to the broker; stdout and stderr
+    interrupts       stops a session's program when the broker asks
     memory           measures this process's memory
     pristine         sets aside what a program did to the interpreter
     originals        functions as Python provides them

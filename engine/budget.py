@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from engine import memory, originals
+from engine.interrupts import INTERRUPTS
 from engine.link import Link
 from toolcell._shared.limits import MB, Limits
 
@@ -32,11 +33,14 @@ class OutOfTimeError(BaseException):
 class Budget:
     """Make it when the job arrives. Use it in the main thread, inside `pristine.modules`."""
 
-    def __init__(self, limits: Limits | None, link: Link) -> None:
+    def __init__(self, limits: Limits | None, link: Link, *, in_session: bool) -> None:
         self._limits, self._link = limits, link
         self.memory_bytes = limits.memory_mb * MB if limits else sys.maxsize
         self._reserve_bytes = _RESERVE_BYTES + self.memory_bytes // _PAGE_TABLE_SHARE
         self._started = originals.monotonic() - link.waited_s
+        self._earlier_cpu_s = originals.process_time() if in_session else 0
+        # The peak covers the process's life. One from a step with a higher limit says nothing.
+        self._knows_memory = not in_session or memory.peak_bytes() <= self.memory_bytes
         self._data_limit = 0  # Zero until it is needed.
         self._is_exact = False
         self._armed = False
@@ -45,10 +49,12 @@ class Budget:
         """Return the time until the nearer of the two limits on it, and that limit's name."""
         if self._limits is None:
             return float("inf"), ""
+        if INTERRUPTS.requested:
+            return 0, "timeout_s"
         own_s = time.monotonic() - self._started - self._link.waited_s
         return min(
             (self._limits.timeout_s - own_s, "timeout_s"),
-            (self._limits.cpu_s - time.process_time(), "cpu_s"),
+            (self._limits.cpu_s + self._earlier_cpu_s - time.process_time(), "cpu_s"),
         )
 
     def run(self, work: Callable[[], T], *, share: float = 0.8) -> T:
@@ -58,7 +64,8 @@ class Budget:
         """
         if self._limits is None:
             return work()
-        if self._link.count_other_threads():  # A cap would make their allocations fail too.
+        # A cap would make the allocations of other threads fail too.
+        if self._link.count_other_threads() or not self._knows_memory:
             return self._attempt(work, share, contextlib.nullcontext())
         if not self._data_limit:  # The peak is quick to read, and never less than the truth.
             _map_blas_buffer()
@@ -80,7 +87,8 @@ class Budget:
         return memory.soft_limit(resource.RLIMIT_DATA, memory.data_bytes() + room)
 
     def _bytes_above_peak(self) -> int:
-        return self.memory_bytes - self._reserve_bytes - memory.peak_bytes()
+        used_bytes = memory.peak_bytes() if self._knows_memory else 0
+        return self.memory_bytes - self._reserve_bytes - used_bytes
 
     def _cap(self) -> contextlib.AbstractContextManager[None]:
         return memory.soft_limit(resource.RLIMIT_DATA, self._data_limit)
@@ -92,7 +100,7 @@ class Budget:
 
     def spare_bytes(self) -> int:
         """Return how much the work that is running may still allocate."""
-        if self._link.count_other_threads():
+        if self._link.count_other_threads() or not self._knows_memory:
             return self._bytes_above_peak()
         return self._data_limit - memory.data_bytes()
 

@@ -1,7 +1,7 @@
 """Tool calls on their way to the broker, and the replies on their way back.
 
 Calls are sent in the order in which they were made, and never exceed the broker's limits on calls
-and bytes in flight. The rest wait.
+and bytes in flight. The rest wait. So does a call that is made between two steps of a session.
 """
 
 import _thread
@@ -38,16 +38,17 @@ class _QueuedCall:
 
 
 class CallQueue:
-    """The calls of one job. Any thread may make one."""
+    """The calls of one process. Any thread may make one, and they are sent while it is open."""
 
-    def __init__(self, link: Link, chunks: bool) -> None:
-        self._link, self._chunks = link, chunks
+    def __init__(self, link: Link) -> None:
+        self._link, self._chunks = link, False
         self._waiting: collections.deque[_QueuedCall] = collections.deque()
-        self._in_flight = 0
+        self._in_flight: set[_QueuedCall] = set()
         self._offered_bytes = 0
         self._unsent = 0
-        self._closed = False
-        self._closed_by = 0  # The thread that goes on with the engine's work.
+        self._closed = True
+        self._closed_by = _thread.get_ident()  # The thread that goes on with the engine's work.
+        self._on_finish: Callable[[], object] | None = None
 
     def _inline_bytes(self, tool: str) -> int:
         """Return how large arguments may be before they must travel as a blob."""
@@ -96,12 +97,35 @@ class CallQueue:
             call.cancelled = True
             raise
 
+    def open(self, *, chunks: bool) -> None:
+        """Start sending. What an earlier step left in flight has been abandoned."""
+        with self._link.lock:
+            self._chunks, self._closed = chunks, False
+            self._in_flight.clear()
+            self._offered_bytes = self._unsent = 0
+            self._send_waiting()
+
     def close(self) -> None:
         """Send no more: the program has ended, though its daemon threads may not have."""
         with self._link.lock:
-            self._closed, self._closed_by = True, _thread.get_ident()
+            self._closed = True
             if unsent := self._unsent + len(self._waiting):
                 output.note(f"{unsent} tool calls were cancelled while waiting, and did not run.")
+
+    def pause(self) -> None:
+        """Send no more in this step, and wait for the replies that a thread or a task expects."""
+        done = latch()
+
+        def check() -> None:
+            if all(call.cancelled for call in self._in_flight):
+                self._on_finish = None
+                done.release()
+
+        with self._link.lock:
+            self._closed, self._on_finish = True, check
+            check()
+        if done.locked():
+            self._link.wait(done)
 
     def _submit(self, call: _QueuedCall) -> None:
         if self._closed and self._closed_by == _thread.get_ident():  # It would wait for ever.
@@ -111,7 +135,7 @@ class CallQueue:
             self._send_waiting()
 
     def _send_waiting(self) -> None:
-        while self._waiting and self._in_flight < MAX_CALLS_IN_FLIGHT and not self._closed:
+        while self._waiting and len(self._in_flight) < MAX_CALLS_IN_FLIGHT and not self._closed:
             call = self._waiting[0]
             blob_bytes = len(call.args) if len(call.args) > self._inline_bytes(call.tool) else 0
             if call.cancelled:
@@ -127,9 +151,11 @@ class CallQueue:
         blob = link.offer(blob_bytes, io.BytesIO(call.args).read) if blob_bytes else None
 
         def finish(reply: Reply) -> None:
-            self._in_flight -= 1
+            self._in_flight.discard(call)
             call.on_reply(reply)
             self._send_waiting()
+            if self._on_finish:
+                self._on_finish()
 
         def on_response(response: jsonrpc.Response) -> None:
             if blob:
@@ -145,7 +171,7 @@ class CallQueue:
                 lambda error: finish(jsonrpc.Failure(message=str(error)) if error else data),
             )
 
-        self._in_flight += 1
+        self._in_flight.add(call)
         self._offered_bytes += blob_bytes
         args = {"args_blob": blob} if blob else {"args": msgspec.Raw(call.args)}
         link.request("call_tool", {"tool": call.tool, **args}, on_response)

@@ -8,7 +8,7 @@ import msgspec
 from engine.link import Link, latch
 from engine.state.streams import Block, open_blocks
 from engine.state.workspace import Entry, ReadError, Workspace
-from jsonrpc import Blob, Delivery
+from jsonrpc import Blob, Delivery, Response
 from toolcell._shared import archive
 
 _MAX_DROPPED_CHARS = 256
@@ -23,6 +23,7 @@ class Parcel:
         self._offers: dict[str, Blob] = {}
         self._done = latch()
         self._failure: ReadError | None = None
+        self._is_taken = False
 
     def add(self, field: str, size: int, blocks: Iterable[Block]) -> None:
         stream = open_blocks(blocks)
@@ -42,21 +43,24 @@ class Parcel:
         size = len(index) + sum(size for _, size in entries)
         self.add("files", size, itertools.chain([index], workspace.blocks(entries)))
 
-    def deliver(self) -> None:
-        """Raise ReadError if a blob cannot have the bytes that were announced.
+    def deliver(self) -> bool:
+        """Return whether the client has taken it.
 
-        The transfer is then left unfinished, and the run's response ends it.
+        Raise ReadError if a blob cannot have the bytes that were announced. The transfer is then
+        left unfinished, and the run's response ends it.
         """
         if not self._offers and not self.dropped:
-            return
+            return True
         names, reasons = _fit(self.dropped, self._link.sizes.message_bytes // 2)
         delivery = Delivery(**self._offers, state_dropped=names, state_dropped_reasons=reasons)
         self._link.request("deliver", delivery, self._finish)
         self._link.wait(self._done)
         if self._failure:
             raise self._failure
+        return self._is_taken
 
-    def _finish(self, *_: object) -> None:
+    def _finish(self, reply: Response | None = None) -> None:
+        self._is_taken = bool(reply and not reply.error)
         if self._done.locked():
             self._done.release()
 

@@ -4,6 +4,7 @@ Between those two calls the zygote and the jail run, and none of the functions t
 patched.
 """
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -20,8 +21,12 @@ import msgspec
 import jsonrpc
 from engine import outcome, output, pristine
 from engine.compat import hooks, moments, patches, system, tmp
+from engine.interrupts import INTERRUPTS
 from engine.language import source
 from engine.link import Link, latch
+from engine.live import Live
+from engine.namespace import Namespace
+from engine.state.changes import Changes
 from engine.state.workspace import Workspace
 from engine.step import Step
 
@@ -71,7 +76,7 @@ def serve(
     *,
     rehearse: bool,
 ) -> None:
-    """In a confined executor: report ready, run the one job that comes, and wait to be killed."""
+    """In a confined executor: report ready, run one job or one session, and wait to be killed."""
     workspace = Workspace(os.getcwd(), mounts, is_on_host=tmp.is_on_host())
     streams = output.open_streams(stdout_buffer)
     patches.enter_executor(moments.ExecutorStart(workspace.root, streams))
@@ -81,9 +86,22 @@ def serve(
     link.send(jsonrpc.encode({"jsonrpc": "2.0", "method": "ready"}))
 
     job = _parse_job(link.receive())
-    if job.stream:
-        streams.stdout.reconfigure(line_buffering=True)
-    response = Step(job, link, workspace).run()
+    namespace = Namespace(link, workspace.root)
+    live = Live() if job.session else None
+    workspace.changes = Changes() if live else None
+    is_streaming = False
+    while True:
+        if job.stream != is_streaming:
+            is_streaming = job.stream
+            with contextlib.suppress(ValueError, OSError):  # An earlier step has closed it.
+                streams.stdout.reconfigure(line_buffering=is_streaming)
+        if live:
+            INTERRUPTS.begin_step()
+        response = Step(job, link, workspace, namespace, live).run()
+        if job.session in (None, "end"):
+            break
+        with streams.buffer.held():  # The broker discards what reaches it between steps.
+            job = _parse_job(link.exchange(response))
     with link.lock:  # Never released, so that nothing follows the response.
         link.send(response)
         latch().acquire()
@@ -121,10 +139,11 @@ def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
         Link(theirs, sizes).send(jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", _REHEARSAL))
         link = Link(ours, sizes)
         job = _parse_job(link.receive())
-        link.send(Step(job, link, workspace).run(last=False))
+        step = Step(job, link, workspace, Namespace(link, workspace.root))
+        link.send(step.run(is_rehearsal=True))
     logging.shutdown()  # The exit handler that every run has.
     # Undo what the real job might not overwrite, and free the rest so that it reuses those pages.
     sys.setrecursionlimit(recursion_limit)
     hooks.restore_unawaited_warning()
-    del sys.modules["__main__"]
+    del sys.modules["__main__"], step
     gc.collect()

@@ -19,14 +19,13 @@ import framing
 import jsonrpc
 from engine import originals
 from jsonrpc import Blob, Response, Sizes
-from toolcell._shared.protocol import WINDOW, Code
+from toolcell._shared.protocol import WINDOW, pack_chunk
 
 # Returns exactly that many of a blob's next bytes, or None to leave the `read` unanswered.
 BlobReader = Callable[[int], bytes | None]
-BlobWriter = Callable[[bytes], object]
+BlobWriter = Callable[[memoryview], object]
 
 _decode_read = msgspec.json.Decoder(jsonrpc.Read).decode
-_decode_chunk = msgspec.json.Decoder(bytes).decode
 
 
 @dataclasses.dataclass
@@ -69,6 +68,7 @@ class Link:
         self._offers: dict[int, BlobReader] = {}
         self._downloads: collections.deque[_Download] = collections.deque()
         self._window: collections.deque[_Chunk] = collections.deque()
+        self._on_job: Callable[[jsonrpc.Request], object] | None = None
 
     @property
     def waited_s(self) -> float:
@@ -86,6 +86,23 @@ class Link:
         if body is None:
             os._exit(1)
         return jsonrpc.parse(body)
+
+    def exchange(self, response: bytes) -> jsonrpc.Request:
+        """End a session's step, forget what it has left unfinished, and return the next job."""
+        done, jobs = latch(), []
+
+        def on_job(job: jsonrpc.Request) -> None:
+            jobs.append(job)
+            done.release()
+
+        with self.lock:
+            self._waited_s = self.waited_s
+            for unfinished in (self._pending, self._offers, self._downloads, self._window):
+                unfinished.clear()
+            self._on_job = on_job
+            self.send(response)
+        self.wait(done)
+        return jobs[0]
 
     def request(self, method: str, params: object, on_reply: Callable[[Response], None]) -> None:
         id = next(self._ids)
@@ -128,18 +145,20 @@ class Link:
     def _dispatch(self) -> None:
         message = self.receive()
         with self.lock:
+            # A reply or a read that nothing here matches was meant for an earlier step.
             if isinstance(message, Response):
-                on_reply = self._pending.pop(message.id)
-                if not self._pending:
-                    self._waited_s += originals.monotonic() - self._waiting_since
-                on_reply(message)
-                return
-            read = _decode_read(message.params)
-            if reader := self._offers.get(read.blob):
-                if (data := reader(read.length)) is not None:
-                    self.send(jsonrpc.result(message.id, data))
+                if on_reply := self._pending.pop(message.id, None):
+                    if not self._pending:
+                        self._waited_s += originals.monotonic() - self._waiting_since
+                    on_reply(message)
+            elif message.method == "execute" and self._on_job:
+                self._on_job(message)
             else:
-                self.send(jsonrpc.error(message.id, Code.INVALID_PARAMS, "no such blob"))
+                read = _decode_read(message.params)
+                reader = self._offers.get(read.blob)
+                if reader and (data := reader(read.length)) is not None:
+                    assert isinstance(message.id, int)
+                    self.send(pack_chunk(message.id, data))
 
     def offer(self, size: int, reader: BlobReader) -> Blob:
         """Let the broker read `size` bytes from `reader`, until the blob is withdrawn."""
@@ -205,8 +224,7 @@ def _write_chunk(chunk: _Chunk, reply: Response) -> None:
     try:
         if reply.error:
             raise ValueError(f"the transfer failed: {reply.error.message}")
-        data = _decode_chunk(reply.result)
-        if len(data) != chunk.length:
+        if (data := reply.chunk) is None or len(data) != chunk.length:
             raise ValueError("the transfer failed: a chunk has the wrong length")
         download.writer(data)
     except Exception as error:

@@ -5,6 +5,7 @@ import mmap
 import resource
 from collections.abc import Iterator
 
+from engine import originals
 from toolcell._shared.limits import MB
 
 _PROBE_STEP_BYTES = 2**18
@@ -28,7 +29,7 @@ def private_map(size: int) -> mmap.mmap:
 
 def peak_bytes() -> int:
     """Return the largest resident size so far, which is what the broker holds to the limit."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return originals.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def resident_bytes() -> int:

@@ -10,6 +10,7 @@ import atexit
 import gc
 import io
 import os
+import resource
 import signal
 import sys
 import threading
@@ -27,11 +28,19 @@ unlink = os.unlink
 write = os.write
 
 active_count = threading.active_count
+clock_gettime_ns = time.clock_gettime_ns
 collect = gc.collect
 get_objects = gc.get_objects
+getitimer = signal.getitimer
+getprofile = sys.getprofile
+getrecursionlimit = sys.getrecursionlimit
+getrusage = resource.getrusage
+gettrace = sys.gettrace
 monotonic = time.monotonic
+process_time = time.process_time
 run_exit_handlers = atexit._run_exitfuncs
 setitimer = signal.setitimer
 setprofile = sys.setprofile
 setrecursionlimit = sys.setrecursionlimit
 settrace = sys.settrace
+sleep = time.sleep

@@ -10,7 +10,7 @@ import io
 import mmap
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from engine import originals
@@ -92,6 +92,14 @@ class _SharedBuffer(io.BufferedIOBase):
     def flush(self) -> None:
         self._spill(b"")
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Flush, and have what other threads print stay in this process until the block ends."""
+        with self._lock:
+            with contextlib.suppress(OSError):  # The program has closed the descriptor.
+                self._spill(b"")
+            yield
+
     def _spill(self, more: bytes) -> None:
         with self._lock:
             held = self._memory[STDOUT_HEADER_BYTES : STDOUT_HEADER_BYTES + self._length[0]]
@@ -118,6 +126,7 @@ class _Stdout(io.TextIOWrapper):
 class Streams(NamedTuple):
     stdout: io.TextIOWrapper
     stderr: io.TextIOWrapper
+    buffer: _SharedBuffer  # Under `stdout`, unless the program has detached it.
 
 
 def open_streams(memory: mmap.mmap) -> Streams:
@@ -127,7 +136,7 @@ def open_streams(memory: mmap.mmap) -> Streams:
     raw = io.FileIO(2, "w", closefd=False)
     raw.name = "<stderr>"
     stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-    return Streams(stdout, stderr)
+    return Streams(stdout, stderr, buffer)
 
 
 def flush_others() -> None:

@@ -58,6 +58,32 @@ def reset() -> None:
     originals.setrecursionlimit(_RECURSION_LIMIT)
 
 
+class Settings:
+    """What `reset` undoes, as it is now, for a session's next program.
+
+    Making one uses no builtin, since any may have been replaced.
+    """
+
+    def __init__(self) -> None:
+        self._trace, self._profile = originals.gettrace(), originals.getprofile()
+        self._builtins = {name: _builtins.get(name, _MISSING) for name in replaced_builtins}
+        self._timers = [(timer, *originals.getitimer(timer)) for timer in _TIMERS]
+        self._recursion_limit = originals.getrecursionlimit()
+
+    def restore(self) -> None:
+        originals.setrecursionlimit(self._recursion_limit)
+        for timer, delay_s, interval_s in self._timers:
+            if delay_s:
+                originals.setitimer(timer, delay_s, interval_s)
+        for name, value in self._builtins.items():
+            if value is _MISSING:
+                _builtins.pop(name, None)
+            else:
+                _builtins[name] = value
+        originals.setprofile(self._profile)
+        originals.settrace(self._trace)
+
+
 @contextlib.contextmanager
 def modules() -> Iterator[None]:
     """Within the block, no mock and no lowered resource limit of the program's is in force."""

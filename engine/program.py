@@ -6,98 +6,124 @@ import contextlib
 import inspect
 import io
 import threading
-from types import CoroutineType, ModuleType
+import traceback
+from types import CodeType, CoroutineType, FrameType
 from typing import Any, TypeGuard
 
-from engine import originals
+from engine import originals, output, pristine
 from engine.compat import moments, patches
-from engine.language import policy, source
-from engine.language.source import SCRIPT, Source
-from engine.tools.functions import Toolbox, ToolError, ToolFunction
+from engine.interrupts import INTERRUPTS
+from engine.language import errors, source
+from engine.language.source import Source
+from engine.live import Live
+from engine.namespace import Namespace
 from jsonrpc import Job
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class Program:
-    def __init__(self, job: Job, toolbox: Toolbox, workspace: str) -> None:
+    def __init__(self, job: Job, namespace: Namespace, live: Live | None) -> None:
+        """`live` is for a session's step."""
         self.text = source.unwrap(job.code)
         self._last_line: int | None = None
-        self._job, self._toolbox = job, toolbox
-        self._may_call_tools = bool(toolbox.functions) or "call_tool" in self.text
-        self._results: list[object] = []
-        provided = {**toolbox.functions, "call_tool": toolbox.call_tool}
-        builtins = policy.builtins_for(job.policy, list(toolbox.functions))
-        # Tools are builtins too, so that `del` brings back one that a variable has hidden.
-        vars(builtins).update({source.RESULT: self._results, "ToolError": ToolError}, **provided)
-        main = ModuleType("__main__")
-        self.namespace = vars(main)
-        self.namespace.update(provided, __builtins__=builtins, __file__=f"{workspace}/{SCRIPT}")
-        self._call_tool = provided["call_tool"]
-        patches.apply(moments.JOB, moments.JobStart(workspace, job.policy, main, builtins))
+        self._job, self._namespace, self._live = job, namespace, live
+        self._toolbox = namespace.toolbox
+        self._may_call_tools = bool(self._toolbox.functions) or "call_tool" in self.text
 
     def run(self, filename: str) -> object:
         """Return the program's value, or raise what it raised."""
-        toolbox, style = self._toolbox, self._job.tool_style
+        toolbox, style, results = self._toolbox, self._job.tool_style, self._namespace.results
+        results.clear()
         source.register_lines(filename, self.text)
-        source.register_lines(self.namespace["__file__"], self.text)
+        source.register_lines(self._namespace.names["__file__"], self.text)
         tree = source.parse(self.text, filename)
         self._last_line = tree.body[-1].lineno if tree.body else None
+        starts_task = bool(self._live) and source.starts_task(tree, self.text)
         toolbox.asynchronous = style == "async" or (
             style == "auto"
-            and source.is_asynchronous(tree, self.text, [*toolbox.functions, "call_tool"])
+            and (
+                starts_task
+                or source.is_asynchronous(tree, self.text, [*toolbox.functions, "call_tool"])
+            )
         )
         toolbox.filename = filename
         toolbox.sources[filename] = Source(self.text, toolbox.asynchronous)
         code = source.compile_tree(tree, filename)
-        has_top_level_await = bool(code.co_flags & inspect.CO_COROUTINE)
+        needs_loop = starts_task or bool(code.co_flags & inspect.CO_COROUTINE)
         on_unawaited = toolbox.note_unawaited if self._may_call_tools else None
-        patches.apply(moments.PROGRAM, moments.ProgramStart(has_top_level_await, on_unawaited))
+        patches.apply(moments.PROGRAM, moments.ProgramStart(needs_loop, on_unawaited))
         try:
-            coroutine = eval(code, self.namespace)
-            if has_top_level_await:
-                asyncio.run(coroutine)
+            if self._live:
+                self._run_step(code, self._live, needs_loop)
+            elif needs_loop:
+                asyncio.run(eval(code, self._namespace.names))
+            else:
+                eval(code, self._namespace.names)
         except SystemExit as exit:
             if exit.code is not None and not (isinstance(exit.code, int) and exit.code == 0):
                 raise
-        if _thread._count() and originals.active_count() > 1:
+        if self._job.session == "end" and self._live:
+            self._live.close()
+        if self._job.session in (None, "end") and _thread._count() and originals.active_count() > 1:
             vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
-        value = self._results[-1] if self._results else None
-        self._results.clear()
+        value = results[-1] if results else None
+        results.clear()
         return value
 
+    def _run_step(self, code: CodeType, live: Live, needs_loop: bool) -> None:
+        names, evaluate = self._namespace.names, eval  # The settings may replace that builtin.
+        is_coroutine = code.co_flags & inspect.CO_COROUTINE
+
+        async def on_loop() -> None:
+            evaluate(code, names)
+
+        def on_interrupt(frame: FrameType | None) -> None:
+            errors.note_position(frame)
+            is_in_program = any(
+                each.f_code.co_filename.startswith(source.FILENAME_PREFIX)
+                for each, _ in traceback.walk_stack(frame)
+            )
+            if is_in_program or not live.cancel_step():  # An exception could damage an idle loop.
+                raise KeyboardInterrupt
+
+        try:
+            live.settings.restore()
+            with INTERRUPTS.handled_by(on_interrupt):
+                INTERRUPTS.check()
+                if needs_loop:
+                    live.run(evaluate(code, names) if is_coroutine else on_loop())
+                else:
+                    evaluate(code, names)
+        finally:
+            live.settings = pristine.Settings()
+
     def unawaited(self, value: object) -> list[tuple[str, int | None]]:
-        """Close each coroutine that was never awaited, and return its name and line."""
+        """Return the name and line of each coroutine that will never be awaited, and close it."""
         calls = list(self._toolbox.unawaited.values())
+        if calls and self._live and self._live.has_tasks():  # One of them may yet await it.
+            output.note(f"The call of {calls[0][0]} has not been awaited, so it has not run yet.")
+            calls = []
         if _never_started(value):  # A bare `main()`.
             calls.append((value.__name__, self._last_line))
             value.close()
-        if self._may_call_tools and "async def" in self.text:
+        # In a session, a later step can await one that a variable holds.
+        if self._may_call_tools and "async def" in self.text and not self._live:
             for each in [each for each in originals.get_objects() if type(each) is CoroutineType]:
                 if _never_started(each) and each.cr_code.co_filename == self._toolbox.filename:
                     calls.append((each.__name__, each.cr_code.co_firstlineno))
                     each.close()
         return calls
 
-    def variables(self) -> list[str]:
-        """Return the names that the program, its inputs or its state have bound."""
-        return [
-            name
-            for name, value in list(self.namespace.items())
-            if isinstance(name, str)
-            and not (name.startswith("__") and name.endswith("__"))
-            and not (type(value) is ToolFunction and value is self._toolbox.functions.get(name))
-            and not (name == "call_tool" and value is self._call_tool)
-        ]
-
     def exit(self) -> None:
         """Run the finalisers of variables that nothing can use any more."""
+        names = self._namespace.names
         if not self._job.keep_state and originals.active_count() == 1:
-            for name in self.variables():
-                kind = type(self.namespace.get(name))
-                if hasattr(kind, "__del__") and not self._is_closed_later(self.namespace[name]):
-                    del self.namespace[name]
-            if "__del__" in self.text:
+            for name in self._namespace.variables():
+                kind = type(names.get(name))
+                if hasattr(kind, "__del__") and not self._is_closed_later(names[name]):
+                    del names[name]
+            if any("__del__" in each.text for each in self._toolbox.sources.values()):
                 _finalise_own_objects()
 
     def _is_closed_later(self, value: object) -> bool:

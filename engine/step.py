@@ -12,18 +12,18 @@ import msgspec
 
 from engine import budget, originals, outcome, output, pristine
 from engine.budget import Budget, OutOfTimeError
-from engine.calls import CallQueue
 from engine.compat import tmp
 from engine.compat.plots import GALLERY
 from engine.delivery import Parcel
+from engine.interrupts import INTERRUPTS
 from engine.language import errors, source
 from engine.language.advice import ErrorContext
 from engine.link import Link
+from engine.live import Live
+from engine.namespace import Namespace
 from engine.program import Program
 from engine.state import closing, modules, saving, workspace
 from engine.state.restoring import Restorer
-from engine.state.scope import Scope
-from engine.tools.functions import Toolbox
 from jsonrpc import Blob, Job, ProgramError
 from toolcell._shared import names
 from toolcell._shared.decoding import DECODE_ERRORS
@@ -31,56 +31,76 @@ from toolcell._shared.limits import MAX_NAME_CHARS
 
 
 class Step:
-    def __init__(self, job: Job, link: Link, files: workspace.Workspace) -> None:
+    def __init__(
+        self,
+        job: Job,
+        link: Link,
+        files: workspace.Workspace,
+        namespace: Namespace,
+        live: Live | None = None,
+    ) -> None:
+        """`live` is for a session's step."""
         self._job, self._link, self._workspace = job, link, files
-        self._budget = Budget(job.limits, link)
+        self._namespace, self._toolbox = namespace, namespace.toolbox
+        self._live = None if job.session == "end" else live  # Set if another step can follow.
+        self._budget = Budget(job.limits, link, in_session=bool(live))
         self._error: ProgramError | None = None
         self._unrestored: dict[str, str] = {}  # The reason for each name.
-        self._calls = CallQueue(link, job.chunks)
-        self._toolbox = Toolbox(self._calls, job.tools or ())
-        self._program = Program(job, self._toolbox, files.root)
-        if job.state_blob or job.keep_state:  # Before the program can rebind `call_tool`.
-            self._scope = Scope(self._program.namespace, self._toolbox)
-        self._number = 1  # One more than the number of steps that led to the job's state.
+        if job.session not in ("save", "end"):  # These have no tools, and leave the functions be.
+            namespace.configure(job)
+        self._toolbox.unawaited.clear()
+        self._program = Program(job, namespace, live)
         self._context = ErrorContext(
-            source.filename(self._number),
+            source.filename(namespace.number + 1),
             job.policy,
             list(self._toolbox.functions),
             files.root,
             link.sizes.workspace_bytes,
             files.is_on_host,
             tmp.redirect,
+            namespace.unrestored,
         )
-        GALLERY.max_bytes = link.sizes.value_bytes if job.chunks else 0
+        GALLERY.begin_step(link.sizes.value_bytes if job.chunks else 0)
 
-    def run(self, *, last: bool = True) -> bytes:
-        """Return the response. Only a process's `last` step takes figures and runs `atexit`."""
-        job, sizes = self._job, self._link.sizes
+    def run(self, *, is_rehearsal: bool = False) -> bytes:
+        """Return the response. A rehearsal takes no figures and leaves `atexit` alone."""
+        job, sizes, calls = self._job, self._link.sizes, self._namespace.calls
+        if not self._live or (self._program.text and job.session != "save"):
+            calls.open(chunks=job.chunks)  # Otherwise those that are waiting wait on.
         try:
-            self._load_inputs()
+            if job.inputs or job.inputs_blob or job.files_blob or job.state_blob:
+                with pristine.modules() if job.session else contextlib.nullcontext():
+                    self._load_inputs()
         except Exception as cause:
+            calls.pause()
             failure = errors.describe(cause.with_traceback(None), self._context)
             return outcome.response(None, None, failure, sizes.message_bytes)
-        value = self._execute()
+        value = self._execute() if job.session != "save" else None
         rendered, images = outcome.render_small(value), None
-        if rendered is None or (last and GALLERY.has_figures(value)):
+        takes_figures = not is_rehearsal and job.session != "save"
+        if rendered is None or (takes_figures and GALLERY.has_figures(value)):
             with pristine.modules():
                 rendered = rendered or self._render(value)
-                images = self._draw(value) if last else None
+                images = self._draw(value) if takes_figures else None
         data, text = rendered
         del value
-        if last:
-            originals.run_exit_handlers()
-        self._program.exit()
-        self._calls.close()
+        if self._live:
+            calls.pause()
+        else:
+            if not is_rehearsal:
+                originals.run_exit_handlers()
+            self._program.exit()
+            calls.close()
         output.flush_others()
         pristine.reset()  # The program's exit handlers and finalisers have run since the last one.
-        if job.chunks:
+        if job.chunks and not INTERRUPTS.requested:  # Otherwise its files come with the next step.
             large = data is not None and len(data) > sizes.message_bytes // 16
             has_state = job.keep_state or self._unrestored
             if large or images or has_state or not self._workspace.is_empty():
                 with pristine.modules():
                     self._deliver(data if large else None, images)
+            elif self._workspace.changes:
+                self._workspace.changes.replace({})
             data = None if large else data
         return outcome.response(data, text, self._error, sizes.message_bytes)
 
@@ -93,7 +113,8 @@ class Step:
     def _draw(self, value: object) -> bytes | None:
         if not GALLERY.has_figures(value):
             return None
-        self._fail(closing.free_descriptors(self._budget))
+        if not self._live:
+            self._fail(closing.free_descriptors(self._budget))
         return GALLERY.collect(value, self._budget)
 
     def _fail(self, error: Exception | None) -> None:
@@ -111,14 +132,14 @@ class Step:
 
     def _load_inputs(self) -> None:
         """The state comes first, so that this run's files and inputs replace what it holds."""
-        job, namespace = self._job, self._program.namespace
+        job, namespace = self._job, self._namespace
         if job.state_blob:
             restorer = Restorer(self._workspace, job.state_blob.size)
             self._link.fetch(job.state_blob, restorer.feed)
-            restored = restorer.finish(self._scope, self._budget)
-            self._number = restored.step + 1
-            self._context.filename = source.filename(self._number)
-            self._context.unrestored = self._unrestored = restored.dropped
+            restored = restorer.finish(namespace.scope(), self._budget)
+            namespace.number = max(namespace.number, restored.step)
+            self._context.filename = source.filename(namespace.number + 1)
+            self._context.unrestored = self._unrestored = namespace.unrestored = restored.dropped
             self._toolbox.sources.update(restored.sources)
             for name, kept in restored.sources.items():
                 source.register_lines(name, kept.text)
@@ -137,7 +158,7 @@ class Step:
         if job.inputs_blob:
             self._check_names(inputs)
         for name, value in inputs.items():
-            namespace[names.identifier(name)] = value
+            namespace.names[names.identifier(name)] = value
 
     def _check_names(self, inputs: Iterable[str]) -> None:
         """No input may hide another name. The broker sees only those that fit in the request."""
@@ -154,6 +175,13 @@ class Step:
 
     def _execute(self) -> object:
         """Return the program's value, or note its error and return None."""
+        namespace = self._namespace
+        if self._program.text or not self._job.session:  # Loading a session's state is no step.
+            namespace.number += 1
+        if self._job.keep_state or self._job.session:
+            namespace.unsaved_texts.append(self._program.text)
+        if self._workspace.changes:
+            self._workspace.changes.wait_for_clock()
         try:
             try:
                 value = self._program.run(self._context.filename)
@@ -183,18 +211,20 @@ class Step:
         for field, data in ("value", value), ("images", images):
             if data:
                 parcel.add(field, len(data), [data])
-        namespace = self._program.namespace
-        parcel.dropped += [each for each in self._unrestored.items() if each[0] not in namespace]
+        bound = self._namespace.names
+        parcel.dropped += [each for each in self._unrestored.items() if each[0] not in bound]
         has_threads = self._link.count_other_threads() > 0
         try:
             contents = self._collect_files(has_threads)
-            changed = files.changed(contents.files, self._link.sizes.workspace_bytes)
-            if changed:
+            returns_files = self._job.session != "save"  # A save leaves them to the next step.
+            max_bytes = self._link.sizes.workspace_bytes
+            if changed := returns_files and files.changed(contents.files, max_bytes):
                 self._check_disk()
                 parcel.add_files(files, changed)
             if self._job.keep_state:
                 self._save(parcel, contents, has_threads)
-            parcel.deliver()
+            if parcel.deliver() and returns_files:
+                files.mark_returned()
         except (OSError, workspace.ReadError) as error:
             self._fail(OSError(f"the run's files and state did not come back: {error}"))
         finally:
@@ -202,10 +232,15 @@ class Step:
 
     def _collect_files(self, has_threads: bool) -> workspace.Contents:
         files = self._workspace
-        if not files.is_empty():
-            self._fail(closing.close_files(self._program.namespace, self._budget))
-        self._fail(closing.free_descriptors(self._budget))
+        if self._live:
+            self._live.open_files.flush(self._budget)
+        else:
+            if not files.is_empty():
+                self._fail(closing.close_files(self._namespace.names, self._budget))
+            self._fail(closing.free_descriptors(self._budget))
         contents = files.scan()
+        if not self._job.keep_state:
+            contents = files.may_have_changed(contents)
         if has_threads and contents.files:
             with contextlib.suppress(
                 MemoryError, OutOfTimeError
@@ -227,10 +262,14 @@ class Step:
         variables_bytes = max(self._budget.memory_bytes // 2, sizes.value_bytes)
         limit = saving.SizeLimit(max_bytes, sizes.name_state_limit(max_bytes), variables_bytes)
         in_modules = modules.losses(self._workspace.root)
-        self._scope.submodules |= saving.imported_submodules(self._program.text)
-        saver = saving.Saver(self._scope, self._workspace, contents, limit, self._budget)
+        namespace = self._namespace
+        saver = saving.Saver(namespace.scope(), self._workspace, contents, limit, self._budget)
         size, blocks = saver.save(
-            self._program.variables(), self._number, self._toolbox.sources, has_threads=has_threads
+            namespace.variables(),
+            namespace.number,
+            self._toolbox.sources,
+            has_threads=has_threads,
+            in_session=bool(self._live),
         )
         parcel.add("state", size, blocks)
         parcel.dropped += [*saver.dropped, *in_modules.items()]

@@ -5,6 +5,8 @@ that the kernel gains after this table was written. That is what clone3, io_urin
 memfd_create, SysV IPC, splice, sendfile and inotify get.
 """
 
+import signal
+
 from jail import constants as c
 from jail.rules import (
     ALL_BITS,
@@ -38,6 +40,17 @@ _LANDLOCK_ABI_WITH_TRUNCATE = 3
 
 def _is_not_core(resource: Arg) -> Cases:
     return resource.is_not(c.RLIMIT_CORE, below=c.RLIM_NLIMITS)
+
+
+def _signal_rule(call: str, number: Arg) -> Rule:
+    to_itself = Arg(0).is_in(OWN_PID)
+    return Rule(
+        EPERM,
+        call,
+        "a program may signal only itself, and its SIGCONT would cancel the broker's SIGSTOP",
+        unless=both(to_itself, number.is_not(signal.SIGCONT.value, below=signal.NSIG)),
+        pretend=both(to_itself, number.is_in(signal.SIGCONT.value)),
+    )
 
 
 _COMMON = (
@@ -88,7 +101,8 @@ _COMMON = (
         "out-of-band data on Unix sockets has had kernel bugs, and nothing needs it",
         unless=Arg(3).lacks(c.MSG_OOB),
     ),
-    Rule(EPERM, "kill tgkill", "a program may signal only itself", unless=Arg(0).is_in(OWN_PID)),
+    _signal_rule("kill", Arg(1)),
+    _signal_rule("tgkill", Arg(2)),
     Rule(
         EPERM,
         "tkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_open pidfd_send_signal setpgid setsid "

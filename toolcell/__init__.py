@@ -11,10 +11,12 @@ from toolcell._shared import __version__ as __version__
 
 __all__ = [
     "AsyncSandbox",
+    "AsyncSession",
     "Call",
     "Result",
     "RunError",
     "Sandbox",
+    "Session",
     "Tool",
     "ToolcellError",
     "Usage",
@@ -24,14 +26,17 @@ if TYPE_CHECKING:
     from toolcell._errors import ToolcellError
     from toolcell._result import Call, Result, RunError, Usage
     from toolcell._sandbox import AsyncSandbox, Sandbox
+    from toolcell._session import AsyncSession, Session
     from toolcell._tools.tool import Tool
 else:
     _MODULE_OF = {
         "AsyncSandbox": "_sandbox",
+        "AsyncSession": "_session",
         "Call": "_result",
         "Result": "_result",
         "RunError": "_result",
         "Sandbox": "_sandbox",
+        "Session": "_session",
         "Tool": "_tools.tool",
         "ToolcellError": "_errors",
         "Usage": "_result",

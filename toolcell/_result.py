@@ -87,6 +87,8 @@ class Result:
     state: bytes | None = field(default=None, repr=False)
     state_dropped: list[str] = field(default_factory=list)
     state_dropped_reasons: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    restarted: bool = field(default=False, repr=False, compare=False)
+    session_note: str = field(default="", repr=False, compare=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -105,7 +107,14 @@ class Result:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Give a pickle from an earlier release the fields that it lacks."""
-        vars(self).update({"state_dropped_reasons": {}} | fields)
+        vars(self).update({"state_dropped_reasons": {}, "restarted": False, "session_note": ""})
+        vars(self).update(fields)
+
+    def _with(self, **changes: object) -> "Result":
+        """As `dataclasses.replace`, but a large value stays undecoded."""
+        copy = object.__new__(Result)
+        object.__setattr__(copy, "__dict__", object.__getattribute__(self, "__dict__") | changes)
+        return copy
 
     @property
     def ok(self) -> bool:
@@ -120,7 +129,7 @@ class Result:
             parts.append(str(self.error))
         if self.files:
             sizes = (f"{name} ({len(data)} bytes)" for name, data in self.files.items())
-            parts.append(f"Files written: {_short_list(sizes)}")
+            parts.append(f"Files written: {short_list(sizes)}")
         if self.images:
             parts.append(f"Figures drawn: {len(self.images)}")
         if self.state_dropped:
@@ -128,14 +137,16 @@ class Result:
             named = (
                 f"{name} ({why[name]})" if name in why else name for name in self.state_dropped
             )
-            parts.append(f"Not kept for the next run: {_short_list(named)}")
+            parts.append(f"Not kept for the next run: {short_list(named)}")
         if self.calls and not self.ok:
             parts.append("These tool calls were already made, so do not repeat their effects:")
             parts.extend(_call_lines(self.calls))
         elif running := [call for call in self.calls if call.status == "running"]:
             parts.append("The program ended before these tool calls did:")
             parts.extend(_call_lines(running))
-        return "\n".join(filter(None, parts)) or "The program ran and printed nothing."
+        text = "\n".join(filter(None, parts)) or "The program ran and printed nothing."
+        ordered = (self.session_note, text) if self.restarted else (text, self.session_note)
+        return "\n".join(filter(None, ordered))
 
     def _repr_html_(self) -> str:
         pictures = (
@@ -156,7 +167,7 @@ def clip(text: str, max_chars: int) -> str:
     return text if len(text) <= max_chars else f"{text[:max_chars]}..."
 
 
-def _short_list(items: Iterable[str]) -> str:
+def short_list(items: Iterable[str]) -> str:
     items = list(items)
     rest = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
     return ", ".join(item[:_MAX_ITEM_CHARS] for item in items[:_MAX_LISTED]) + rest
@@ -195,7 +206,7 @@ def _call_lines(calls: list[Call]) -> list[str]:
     lines = [line for key in groups for line in blocks.get(key, ())]
     if others := [key for key in groups if key not in blocks]:
         counts = (f"{len(groups[key])} of {key[0]} ({key[1]})" for key in others)
-        lines.append(f"- Other calls: {_short_list(counts)}")
+        lines.append(f"- Other calls: {short_list(counts)}")
     return lines
 
 

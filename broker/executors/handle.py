@@ -6,16 +6,16 @@ import os
 import socket
 
 import framing
+from broker.executors.channel import Channel
 from broker.executors.meter import Meter
 from jail import libc
 from jsonrpc import STDOUT_BUFFER_BYTES
 
+PIPE_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # What a pipe holds, so one read empties it.
+
 
 class Executor:
     """Made before the process is forked. `close` releases all that it holds."""
-
-    reader: asyncio.StreamReader
-    _writer: asyncio.StreamWriter
 
     def __init__(self, id: int, max_message_bytes: int) -> None:
         self.id = id
@@ -26,6 +26,7 @@ class Executor:
             self._socket, their_socket = socket.socketpair()
             ours.enter_context(self._socket)
             theirs.enter_context(their_socket)
+            self.channel = Channel(self._socket)
             self.stdout, their_stdout = _pipe(ours, theirs)
             self.stderr, their_stderr = _pipe(ours, theirs)
             self.stdout_buffer = _sealed_buffer(ours)
@@ -34,24 +35,24 @@ class Executor:
             self._our_ends, self.their_ends = ours.pop_all(), theirs.pop_all()
 
     async def connect(self) -> None:
-        self.reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self._our_ends.callback(self._writer.transport.abort)
+        loop = asyncio.get_running_loop()
+        await loop.create_unix_connection(lambda: self.channel, sock=self._socket)
+        self._our_ends.callback(self.channel.transport.abort)
 
     async def receive_only_message(self) -> bytes | None:
         """Return the one message that is expected, or None at EOF. Bytes after it are lost."""
-        return await framing.read_async(self.reader, framing.Decoder(self._max_message_bytes))
+        return await framing.read_async(self.channel.read, framing.Decoder(self._max_message_bytes))
 
     def send(self, message: bytes) -> None:
         """Raises `FrameError` if the message is over the limit."""
-        self.write(framing.encode(message, self._max_message_bytes))
+        self.channel.write(framing.encode(message, self._max_message_bytes))
 
-    def write(self, frame: bytes) -> None:
-        """Never waits: what the socket does not take is counted by `unread_bytes`."""
-        if not self._writer.is_closing():
-            self._writer.write(frame)
-
-    def unread_bytes(self) -> int:
-        return self._writer.transport.get_write_buffer_size()
+    def discard_unread(self) -> None:
+        """Drop what is in the socket and the pipes."""
+        self.channel.discard()
+        for pipe in (self.stdout, self.stderr):
+            with contextlib.suppress(BlockingIOError):
+                os.read(pipe, PIPE_BYTES)
 
     def close(self) -> None:
         self.their_ends.close()

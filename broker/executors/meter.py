@@ -22,7 +22,7 @@ _CPUCLOCK_SCHED = 2  # In the id of a process's CPU clock, as clock_getcpuclocki
 
 
 class Status(NamedTuple):
-    peak_bytes: int
+    peak_bytes: int  # Since `reset`.
     held_bytes: int  # Resident pages, and the page tables, of which sparse mappings need many.
     threads: int
 
@@ -36,6 +36,8 @@ class Meter:
         self.exited: asyncio.Future[Exited | None] = asyncio.get_running_loop().create_future()
         self._pidfd = self._status_fd = -1
         self._cpu_baseline_s = 0.0
+        self._earlier_peak_bytes = self._peak_bytes = self._seen_bytes = 0
+        self._pauses = 0
 
     def attach(self, pidfd: int) -> None:
         """Take over the process's pidfd."""
@@ -56,11 +58,18 @@ class Meter:
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
 
+    def interrupt(self) -> None:
+        self._signal(signal.SIGINT)
+
     def pause(self) -> None:
+        """Stop every thread until there has been a `resume` for each `pause`."""
+        self._pauses += 1
         self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
-        self._signal(signal.SIGCONT)
+        self._pauses -= 1
+        if not self._pauses:
+            self._signal(signal.SIGCONT)
 
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
@@ -72,6 +81,17 @@ class Meter:
 
     def reset_cpu(self) -> None:
         self._cpu_baseline_s += self.cpu_s()
+
+    def reset(self) -> None:
+        """Count CPU time and the peak of memory from now on."""
+        self.reset_cpu()
+        self._earlier_peak_bytes, self._seen_bytes = self._peak_bytes, 0
+
+    def peak_since_reset(self, lifetime_peak_bytes: int) -> int:
+        """The kernel keeps one peak for a process's life. Below that, there are only our polls."""
+        if lifetime_peak_bytes > self._earlier_peak_bytes:
+            return lifetime_peak_bytes
+        return self._seen_bytes
 
     def cpu_s(self) -> float:
         """Return the CPU time of all threads since `reset_cpu`."""
@@ -94,7 +114,10 @@ class Meter:
         if not found:
             return None
         peak_kb, resident_kb, tables_kb, threads = map(int, found.groups())
-        return Status(peak_kb * 1024, (resident_kb + tables_kb) * 1024, threads)
+        self._peak_bytes = max(self._peak_bytes, peak_kb * 1024)
+        self._seen_bytes = max(self._seen_bytes, resident_kb * 1024)
+        peak_bytes = self.peak_since_reset(peak_kb * 1024)
+        return Status(peak_bytes, (resident_kb + tables_kb) * 1024, threads)
 
     def lower_priority(self, niceness: int) -> None:
         with contextlib.suppress(OSError):

@@ -1,7 +1,7 @@
 """Keeps a few confined executors ready, leases each once, and replaces a dead zygote.
 
-Leases get executors in the order that they asked, at most `--max-runs` at once. No executor is ever
-handed out twice.
+Leases are granted in the order that they asked, at most `--max-runs` at once. An executor goes to
+one client only: a session keeps its own, and queues for each step.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import collections
 import contextlib
 import time
 from collections.abc import Coroutine, Iterator
+from typing import Protocol
 
 from broker import metrics
 from broker.capacity import SPARE_EXECUTORS
@@ -17,16 +18,22 @@ from broker.executors.spawner import Spawner
 from broker.logs import log
 from broker.settings import Settings
 from jail.config import JailConfig, JailError
+from toolcell._shared.protocol import EndingReason
 
 _RETRY_S = 0.25
 _RESTART_AFTER_S = 10  # For so long a zygote may fail to give an executor before it is replaced.
 
 
-class Lease:
-    """A place in the queue, and then the sole use of one executor, until `Pool.lease` ends it."""
+class LiveSession(Protocol):
+    def ask_to_leave(self, reason: EndingReason) -> None: ...
 
-    def __init__(self, queue: collections.deque["Lease"]) -> None:
+
+class Lease:
+    """A place in the queue, and then a turn to run on one executor, until `Pool.lease` ends it."""
+
+    def __init__(self, queue: collections.deque["Lease"], kept: Executor | None) -> None:
         self.executor: Executor | None = None
+        self.kept = kept  # An executor that outlives the lease, until `Pool.release`.
         self._queue = queue
         self._settled = asyncio.Event()
         queue.append(self)
@@ -55,18 +62,23 @@ class Pool:
         self.config = config
         self.spawner = Spawner(config)
         self.queue_timeout_s = settings.queue_timeout_s
+        self.max_sessions, self.session_idle_s = settings.max_sessions, settings.session_idle_s
+        self.sessions: set[LiveSession] = set()
         self.failure: str | None = None  # Why the last attempt to get an executor failed.
         self._failing_since = 0.0
         self._max_runs, self._max_queue = settings.max_runs, settings.max_queue
+        self._max_leased = settings.max_leases
+        self._running = 0
         self._ready: collections.deque[Executor] = collections.deque()
         self._queue: collections.deque[Lease] = collections.deque()
-        self._leased: dict[Executor, asyncio.Event] = {}  # The event is set when the lease ends.
+        self._leased: dict[Executor, asyncio.Event] = {}  # The event is set by `release`.
         self._alive = 0  # Starting, ready, leased or dying.
         self._starting = 0
         self._generation = 0  # An executor that was asked for in an earlier one is discarded.
         self._open = False
         self._tasks: set[asyncio.Task[None]] = set()
-        metrics.RUNS_IN_FLIGHT.set_function(lambda: len(self._leased))
+        metrics.RUNS_IN_FLIGHT.set_function(lambda: self._running)
+        metrics.SESSIONS.set_function(lambda: len(self.sessions))
         metrics.RUNS_QUEUED.set_function(lambda: len(self._queue))
         metrics.EXECUTORS_READY.set_function(lambda: len(self._ready))
 
@@ -92,12 +104,12 @@ class Pool:
 
     @property
     def full(self) -> bool:
-        return len(self._leased) + len(self._queue) >= self._max_runs + self._max_queue
+        return self._running + len(self._queue) >= self._max_runs + self._max_queue
 
     @contextlib.contextmanager
-    def lease(self) -> Iterator[Lease]:
-        """Join the queue. When the block ends, the lease's executor is killed."""
-        lease = Lease(self._queue)
+    def lease(self, kept: Executor | None = None) -> Iterator[Lease]:
+        """Join the queue. When the block ends, an executor that is not kept is killed."""
+        lease = Lease(self._queue, kept)
         try:
             self._dispatch()
             if not lease.executor:
@@ -106,9 +118,16 @@ class Pool:
         finally:
             lease.stop_waiting()
             if lease.executor:
-                lease.executor.meter.kill()
-                self._leased.pop(lease.executor).set()
+                self._running -= 1
+                if not lease.kept:
+                    self.release(lease.executor)
                 self._dispatch()
+
+    def release(self, executor: Executor) -> None:
+        executor.meter.kill()
+        if released := self._leased.pop(executor, None):
+            released.set()
+            self._dispatch()
 
     def discard_ready(self) -> None:
         """See to it that no executor which exists now, or is on its way, serves a later run."""
@@ -117,16 +136,22 @@ class Pool:
             self._ready.pop().meter.kill()
 
     def _dispatch(self) -> None:
-        while self._queue and self._ready and len(self._leased) < self._max_runs:
-            executor = self._ready.popleft()
-            if self.spawner.workspace_is_lost(executor):
-                executor.meter.kill()
-            else:
+        while self._running < self._max_runs:
+            # A session's step does not wait behind runs for which there is no executor.
+            has_spare = self._ready and len(self._leased) < self._max_leased
+            if not (lease := next((it for it in self._queue if has_spare or it.kept), None)):
+                return
+            if not (executor := lease.kept):
+                executor = self._ready.popleft()
+                if self.spawner.workspace_is_lost(executor):
+                    executor.meter.kill()
+                    continue
                 self._leased[executor] = asyncio.Event()
-                self._queue[0].grant(executor)
+            self._running += 1
+            lease.grant(executor)
 
     def _refill(self) -> None:
-        max_alive = self._max_runs + 2 * SPARE_EXECUTORS
+        max_alive = self._max_leased + 2 * SPARE_EXECUTORS
         while (
             self._open
             and len(self._ready) + self._starting < SPARE_EXECUTORS
@@ -139,12 +164,15 @@ class Pool:
     async def _add_executor(self) -> None:
         spawner, generation = self.spawner, self._generation
         try:
-            executor = await spawner.spawn(rehearse=not self._queue and not self._leased)
+            executor = await spawner.spawn(rehearse=not self._queue and not self._running)
         except (JailError, OSError) as error:
             self._note_failure(error)
             lasting = time.monotonic() - self._failing_since > _RESTART_AFTER_S
-            if (lasting or isinstance(error, TimeoutError)) and not (self._ready or self._leased):
-                spawner.abandon()
+            if (lasting or isinstance(error, TimeoutError)) and not self._ready:
+                for session in self.sessions:  # They would die with the zygote.
+                    session.ask_to_leave("restart")
+                if not self._leased:
+                    spawner.abandon()
             await asyncio.sleep(_RETRY_S)
             self._starting -= 1
             self._alive -= 1
@@ -154,7 +182,7 @@ class Pool:
             await self._own_executor(spawner, executor, generation)
 
     async def _own_executor(self, spawner: Spawner, executor: Executor, generation: int) -> None:
-        """Offer an executor, and close its descriptors once it is dead and no lease holds it."""
+        """Offer an executor, and close its descriptors once it is dead and nobody holds it."""
         try:
             self.failure = None
             if generation == self._generation:
@@ -164,8 +192,8 @@ class Pool:
                 executor.meter.kill()
             self._refill()
             await asyncio.shield(executor.meter.exited)
-            if lease_ended := self._leased.get(executor):
-                await lease_ended.wait()
+            if released := self._leased.get(executor):
+                await released.wait()
         finally:
             with contextlib.suppress(ValueError):
                 self._ready.remove(executor)

@@ -1,6 +1,8 @@
 """One client's connection: it is always being read, and no bad message closes it."""
 
 import asyncio
+import contextlib
+import time
 
 from msgspec import Raw
 from websockets.exceptions import ConnectionClosed
@@ -13,11 +15,13 @@ from broker.identity import Identity
 from broker.protocol import CLIENT_METHODS, Info, NoParams
 from broker.runs import request
 from broker.runs.run import Run
+from broker.runs.session import Session, no_session
 from jsonrpc import Failure, Id, Read, Request, Response, RpcError
 from toolcell._shared.protocol import NO_RUN_IN_FLIGHT, Code
 
 _CLOSE_S = 2  # To send a close frame and get the client's.
 _SEND_CLOSE_S = 0.05  # Only to send one.
+_STEP_SHARE = 2 / 3  # Of a drain, for a session's step. The rest is for its save.
 
 
 class Connection:
@@ -26,10 +30,11 @@ class Connection:
         self._tasks = asyncio.TaskGroup()
         self._last_run: Run | None = None  # Only until its task ends: it holds the request.
         self._last_run_task: asyncio.Task[None] | None = None
+        self._session: Session | None = None  # The latest, which may have ended.
         self._draining = False
 
     async def serve(self) -> None:
-        """Return when the connection has closed and its run has been killed."""
+        """Return when the connection has closed and its run and session have been killed."""
         async with self._tasks:
             try:
                 while True:
@@ -44,20 +49,34 @@ class Connection:
                 )
                 self._tasks.create_task(closing)
             finally:
+                gone = RpcError(Code.CANCELLED, "The client disconnected.")
+                if self._session:
+                    self._session.end(gone, self._session.ending or "disconnected")
                 if self._last_run:
-                    self._last_run.end(RpcError(Code.CANCELLED, "The client disconnected."))
+                    self._last_run.end(gone)
 
-    async def drain(self, timeout_s: float) -> None:
-        """Start no more runs, give the current one `timeout_s` to finish, and close."""
+    async def drain(self, timeout_s: float, min_save_s: float) -> None:
+        """Start no more runs, allow `timeout_s` to finish one or to save a session, and close."""
         self._draining = True
+        deadline = time.monotonic() + timeout_s
+        if (session := self._session) and not session.cause:
+            session.ask_to_leave("drain")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(timeout_s, min_save_s)):
+                    if (run := self._run_in_flight) and run.step != "save":
+                        await self._finish_run(timeout_s * (_STEP_SHARE if run.step else 1))
+                    await session.ended.wait()
+            session.end(_shutting_down(), "drain")
+        await self._finish_run(max(0, deadline - time.monotonic()))
+        await self._close(CloseCode.GOING_AWAY, NO_RUN_IN_FLIGHT)
+
+    async def _finish_run(self, timeout_s: float) -> None:
         if (run := self._last_run) and (task := self._last_run_task):
             if run.driver is None:
                 run.end(_not_started())
             await asyncio.wait([task], timeout=timeout_s)
-            message = "The program was stopped because the server is shutting down or suspending."
-            run.end(RpcError(Code.INTERRUPTED, message))
+            run.end(_shutting_down())
             await asyncio.wait([task])
-        await self._close(CloseCode.GOING_AWAY, NO_RUN_IN_FLIGHT)
 
     async def _close(self, code: CloseCode, reason: str, timeout_s: float = _CLOSE_S) -> None:
         try:
@@ -129,16 +148,38 @@ class Connection:
                 Code.BUSY,
                 "A run is in flight on this connection. Wait, cancel it, or open another.",
             )
-        if self._draining:
+        if self._draining and not self._session:
             raise _not_started()
         checked = request.check(params, self._identity, self._pool.config.sizes)
-        self._last_run = Run(id, checked, self._peer, self._pool)
+        if self._draining and checked.job.session not in ("save", "end"):
+            raise _not_started()
+        self._last_run = Run(id, checked, self._peer, self._pool, self._session_for(checked))
         self._last_run_task = self._tasks.create_task(self._perform(self._last_run))
+
+    def _session_for(self, checked: request.CheckedRequest) -> Session | None:
+        step, session = checked.job.session, self._session
+        if step is None:
+            return None
+        is_live = session and not session.cause
+        if step == "start":
+            if is_live:
+                raise RpcError(Code.BUSY, "This connection has a session. End it, or open another.")
+            session = self._session = Session(self._pool, self._peer, checked.limits)
+            self._tasks.create_task(session.watch())
+        elif not session or not is_live:
+            raise no_session(session)
+        session.note_request(step)
+        return session
 
     async def _perform(self, run: Run) -> None:
         await run.perform()
         if self._last_run is run:
             self._last_run = self._last_run_task = None
+
+
+def _shutting_down() -> RpcError:
+    message = "The program was stopped because the server is shutting down or suspending."
+    return RpcError(Code.INTERRUPTED, message)
 
 
 def _not_started() -> RpcError:

@@ -34,6 +34,8 @@ def describe(settings: Settings, config: JailConfig, installed: dict[str, str]) 
             max_value_mb=settings.max_value_mb,
             max_state_mb=settings.max_state_mb,
             max_runs=settings.max_runs,
+            max_sessions=settings.max_sessions,
+            session_idle_s=settings.session_idle_s,
             chunk_bytes=config.sizes.chunk_bytes,
         ),
         packages=installed,

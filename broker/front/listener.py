@@ -46,7 +46,7 @@ async def listen(
 ) -> Server:
     # The connections that have not authenticated, oldest first, each with a function to close it.
     pending: dict[Peer, Callable[[], object]] = {}
-    max_pending = capacity.handshakes_that_fit(settings.max_runs, settings.max_connections)
+    max_pending = capacity.handshakes_that_fit(settings.max_leases, settings.max_connections)
 
     class UnauthenticatedConnection(Peer):
         """When too many wait, the oldest is closed, so that a flood cannot lock clients out."""

@@ -32,6 +32,7 @@ _MAX_REQUEST_BYTES = 65536
 _REQUEST_S = 5
 _VALIDATE_S = 20
 _DRAIN_S = 0.5  # The platform gives a hook 1 s.
+_SAVE_S = 0.4  # Of that, for clients to save their sessions.
 
 # The platform prefetches the pages that these touch.
 _VALIDATE_PROGRAMS = (
@@ -154,7 +155,7 @@ class Hooks:
 
     async def _stop_accepting(self) -> _Answer:
         self._service.accepting = False
-        self._draining.add(drain := asyncio.create_task(self._service.drain(0)))
+        self._draining.add(drain := asyncio.create_task(self._service.drain(0, _SAVE_S)))
         drain.add_done_callback(self._draining.discard)
         await asyncio.wait([drain], timeout=_DRAIN_S)  # Not for a client that is slow to close.
         return _OK

@@ -7,6 +7,8 @@ from typing import Any
 
 from websockets.asyncio.server import ServerConnection, broadcast
 
+from toolcell._shared.protocol import CHUNK_MARK
+
 STALL_S = 30
 MAX_FRAGMENTS = 4096  # Of one message. Empty ones take memory and add nothing to its size.
 
@@ -37,7 +39,8 @@ class Peer(ServerConnection):
         return b"".join(fragments)
 
     def post(self, message: bytes) -> None:
-        broadcast([self], message.decode())  # Unlike `send`, this never waits.
+        # Unlike `send`, this never waits.
+        broadcast([self], message if message.startswith(CHUNK_MARK) else message.decode())
         self._check_backlog()
 
     def data_received(self, data: bytes) -> None:

@@ -67,7 +67,7 @@ class Service:
         finally:
             self._connections.remove(connection)
 
-    async def drain(self, timeout_s: float) -> None:
-        """Let nobody in, and close each connection once its run has had its response."""
+    async def drain(self, timeout_s: float, min_save_s: float = 0) -> None:
+        """Let nobody in, and close each connection once its run and its session have ended."""
         self.accepting = False
-        await asyncio.gather(*(connection.drain(timeout_s) for connection in self._connections))
+        await asyncio.gather(*(each.drain(timeout_s, min_save_s) for each in self._connections))

@@ -34,7 +34,7 @@ class RecordCall(Struct, frozen=True):
 
 
 class EndRun(Struct, frozen=True):
-    """The relay has closed, and this is its last action."""
+    """The relay has closed, or has been interrupted if the run is a session's step."""
 
     verdict: Verdict
 

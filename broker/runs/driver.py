@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-import framing
 from broker import metrics
 from broker.executors.handle import Executor
 from broker.logs import log
@@ -60,14 +59,14 @@ class RelayDriver:
 
     async def listen(self) -> None:
         """Relay the executor's messages until the relay or the socket closes."""
-        relay, executor = self.relay, self._executor
+        relay, channel = self.relay, self._executor.channel
         any_message = False
         try:
-            while not relay.closed and (data := await executor.reader.read(framing.READ_BYTES)):
+            while not relay.closed and (data := await channel.read()):
                 relay.feed(data)
                 while True:
                     started = time.thread_time()
-                    if (actions := relay.next_message(executor.unread_bytes())) is None:
+                    if (actions := relay.next_message(channel.unread_bytes())) is None:
                         break
                     any_message = True
                     self._perform(actions)
@@ -91,6 +90,9 @@ class RelayDriver:
         self._perform(self.relay.client_reply(response))
         return expected
 
+    def interrupt(self) -> None:
+        self._perform(self.relay.interrupt())
+
     def close(self) -> None:
         self._perform(self.relay.close())
 
@@ -100,7 +102,7 @@ class RelayDriver:
                 case SendToClient():
                     self._client.post(action.message)
                 case SendToExecutor():
-                    self._executor.write(action.frame)
+                    self._executor.channel.write(action.frame)
                 case FlushOutput():
                     self._output.read_now()
                 case RecordCall():

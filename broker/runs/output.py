@@ -7,11 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from broker.executors.handle import Executor
+from broker.executors.handle import PIPE_BYTES, Executor
 from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
 from toolcell._shared.protocol import Stream
 
-_READ_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # What a pipe holds, so one read empties it.
 _SLOW_CLIENT_PAUSE_S = 0.05
 
 Forward = Callable[[Stream, str], bool]  # Returns whether the client is keeping up.
@@ -59,7 +58,7 @@ class _Pipe:
 
 
 class Output:
-    """Reads an executor's pipes until `finish`, and passes the first `max_bytes` to `forward`."""
+    """Reads an executor's pipes until `close`, and passes the first `max_bytes` to `forward`."""
 
     def __init__(self, executor: Executor, max_bytes: int, forward: Forward | None) -> None:
         self.total_bytes = 0
@@ -74,6 +73,7 @@ class Output:
         self._listen()
 
     def _listen(self) -> None:
+        self._listening = True
         for stream in self._streams:
             self._loop.add_reader(stream.fd, self._read, stream)
 
@@ -91,8 +91,10 @@ class Output:
     def close(self) -> None:
         if self._pause:
             self._pause.cancel()
-        for stream in self._streams:
-            self._loop.remove_reader(stream.fd)
+        if self._listening:  # Otherwise the descriptors may be another step's by now.
+            self._listening = False
+            for stream in self._streams:
+                self._loop.remove_reader(stream.fd)
 
     def printed(self, max_bytes: int) -> Printed:
         """Fit both streams into `max_bytes`. Each is sure of half the room."""
@@ -109,7 +111,7 @@ class Output:
 
     def _read(self, stream: _Pipe) -> None:
         try:
-            data = os.read(stream.fd, _READ_BYTES)
+            data = os.read(stream.fd, PIPE_BYTES)
         except BlockingIOError:
             return
         if data:

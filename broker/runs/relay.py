@@ -41,12 +41,13 @@ from jsonrpc import (
 )
 from toolcell._shared import json_cost
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT, MAX_COUNT, MB, max_decoded_bytes
-from toolcell._shared.protocol import WINDOW, Code
+from toolcell._shared.protocol import WINDOW, Code, pack_chunk
 
 # An executor that keeps to its limits cannot have more messages than this unread.
 _MAX_UNREAD_MESSAGES = MAX_CALLS_IN_FLIGHT + 2 * WINDOW
 _MAX_TOOL_LIST_CHARS = 2000
 _RUN_HAS_ENDED = "the run has ended"
+_INTERRUPTED = "The step was interrupted."
 
 
 class _ExecutorRequest(Struct, frozen=True):
@@ -76,7 +77,8 @@ class Relay:
     ) -> None:
         """`ids` numbers the requests to the client, and outlives the run. `now` tells the time."""
         self.tool_calls = 0
-        self.closed = False
+        self.closed = self._interrupted = False
+        self._binary = request.binary
         self._job, self._limits, self._sizes = request.job, request.limits, sizes
         self._ids, self._now = ids, now
         self._decoder = framing.Decoder(sizes.message_bytes)
@@ -131,12 +133,18 @@ class Relay:
                 f"The program was stopped because it broke the sandbox's protocol ({error}). "
                 "Do not write to descriptors that the program did not open.",
             )
-        return self._take_actions() if verdict is None else [*self.close(), EndRun(verdict)]
+        if verdict is None:
+            return self._take_actions()
+        at_call_limit = isinstance(verdict, RpcError) and verdict.code == Code.TOOL_LIMIT
+        if at_call_limit and self._job.session:
+            # The verdict first, so that the program has its signal before its calls fail.
+            return [EndRun(verdict), *self.interrupt()]
+        return [*self.close(), EndRun(verdict)]
 
     def client_read(self, id: Id, read: Read) -> list[Action]:
         """Pass a client's `read` on to the executor, or refuse it."""
         try:
-            if self.closed:
+            if self.closed or self._interrupted:
                 raise RpcError(Code.INVALID_PARAMS, _RUN_HAS_ENDED)
             self._executor_offers.begin_read(read)
         except RpcError as error:
@@ -168,9 +176,19 @@ class Relay:
             self._record(request, "failed" if failed else "succeeded", size)
         return self._take_actions()
 
+    def interrupt(self) -> list[Action]:
+        """Relay nothing more, but fail what the executor asks, so that it can reach its outcome."""
+        self._interrupted = True
+        for request in self._executor_requests.values():
+            self._fail(request.id, _INTERRUPTED)
+        return self._settle()
+
     def close(self) -> list[Action]:
         """Relay nothing more, and settle all that is pending."""
         self.closed = True
+        return self._settle()
+
+    def _settle(self) -> list[Action]:
         for request in self._executor_requests.values():
             if request.method == "call_tool":
                 self._record(request, "unanswered")
@@ -185,24 +203,34 @@ class Relay:
             raise RpcError(Code.VIOLATION, "a message has no usable id")
         if isinstance(message, Request):
             _require(message.method in self._EXECUTOR_METHODS, "no such method")
+            if self._interrupted:
+                self._fail(message.id, _INTERRUPTED)
+                return None
             return self._EXECUTOR_METHODS[message.method](self, message.id, message)
         _require(not message.error and not message.result_blob, "it may not send errors")
-        if message.id == jsonrpc.EXECUTE_ID:
+        if message.id == jsonrpc.EXECUTE_ID and message.chunk is None:
             return jsonrpc.convert(message.result, Outcome)
-        _require(message.id in self._client_reads, "it answered what nobody asked")
-        chunk = jsonrpc.convert(message.result, bytes)
-        _require(
-            len(chunk) == self._client_reads[message.id].length, "a chunk has the wrong length"
-        )
-        self._executor_offers.end_read()
-        self._to_client(jsonrpc.result(self._client_reads.pop(message.id).id, chunk))
+        if not self._interrupted:
+            self._on_chunk(message.id, message.chunk or b"")
         return None
+
+    def _on_chunk(self, id: int, chunk: bytes | memoryview) -> None:
+        _require(id in self._client_reads, "it answered what nobody asked")
+        _require(len(chunk) == self._client_reads[id].length, "a chunk has the wrong length")
+        self._executor_offers.end_read()
+        client_id = self._client_reads.pop(id).id
+        if self._binary and isinstance(client_id, int) and 0 <= client_id < MAX_COUNT:
+            self._to_client(pack_chunk(client_id, chunk))
+        else:
+            self._to_client(jsonrpc.result(client_id, chunk))
 
     def _on_call_tool(self, id: int, message: Request) -> RpcError | None:
         call = jsonrpc.convert(message.params, CallParams)
         _require((call.args is None) != (call.args_blob is None), "a call needs its args, once")
         _require(self._calls_in_flight < MAX_CALLS_IN_FLIGHT, "too many calls are in flight")
         if self.tool_calls >= self._limits.tool_calls:
+            if self._job.session:
+                self._fail(id, _INTERRUPTED)
             return RpcError(
                 Code.TOOL_LIMIT,
                 f"The program was stopped at its limit of {self._limits.tool_calls} tool calls "
@@ -286,8 +314,10 @@ class Relay:
             self._client_offers.add(blob)
             return jsonrpc.result_blob(request.id, blob)
         if request.method == "read":
-            length = len(jsonrpc.convert(response.result, bytes))
-            _require(length == request.read_bytes, "a chunk has the wrong length")
+            chunk = response.chunk or jsonrpc.convert(response.result, bytes)
+            _require(len(chunk) == request.read_bytes, "a chunk has the wrong length")
+            return pack_chunk(request.id, chunk)
+        _require(response.chunk is None, "only a `read` is answered with a chunk")
         return jsonrpc.result(request.id, response.result)
 
     def _fail(self, id: int, message: str) -> None:

@@ -20,13 +20,17 @@ class CheckedRequest(Struct, frozen=True):
     job: Job  # Without the inputs and the tools' schemas, which are large once decoded.
     limits: Limits
     message: bytes  # What the executor is sent.
+    binary: bool  # Whether the client takes chunks as binary messages.
 
 
 def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     """Return the request with its defaults filled in, or raise `RpcError`."""
     params = msgspec.structs.asdict(jsonrpc.convert(raw, ExecuteParams))
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
-    loosest = identity.loosest_policy
+    loosest, binary = identity.loosest_policy, params.pop("binary")
+    if params["session"] in ("save", "end"):
+        params["tools"] = ()
+        params["keep_state"] |= params["session"] == "save"
     params["policy"] = params["policy"] or loosest
     if params["keep_state"]:  # A client that states no size may not expect more than a value's.
         wanted = params["max_state_bytes"] or sizes.value_bytes
@@ -44,7 +48,8 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
             f"--max-message-bytes {sizes.message_bytes}"
         )
     tools = job.tools and tuple(ToolSpec(tool.name) for tool in job.tools)
-    return CheckedRequest(msgspec.structs.replace(job, tools=tools, inputs=None), limits, message)
+    job = msgspec.structs.replace(job, tools=tools, inputs=None)
+    return CheckedRequest(job, limits, message, binary)
 
 
 def check_blob_size(what: str, blob: Blob, max_bytes: int, flag: str) -> None:

@@ -1,6 +1,6 @@
 """The response to `execute`, built by the broker and sure to fit one message."""
 
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, UnsetType, structs
 
 import jsonrpc
 from broker.protocol import ExecuteResult, KillData, Usage
@@ -12,7 +12,13 @@ _SMALL_VALUE_SHARE = 16  # Dropping a value this much smaller than a message wou
 
 
 def build(
-    id: Id, verdict: Verdict, run_id: str, usage: Usage, output: Output, max_bytes: int
+    id: Id,
+    verdict: Verdict,
+    run_id: str,
+    usage: Usage,
+    output: Output,
+    max_bytes: int,
+    session_alive: bool | UnsetType,
 ) -> bytes:
     """If it is too large, the value is dropped first, and then the middle of each text."""
     value = jsonrpc.encode(verdict.value) if isinstance(verdict, Outcome) else b"null"
@@ -22,13 +28,16 @@ def build(
         printed = printed._replace(stderr=printed.stderr + note)
         if isinstance(verdict, RpcError):
             data = KillData(
-                limit=verdict.limit or UNSET, run_id=run_id, usage=usage, **printed._asdict()
+                limit=verdict.limit or UNSET,
+                run_id=run_id,
+                usage=usage,
+                session_alive=session_alive,
+                **printed._asdict(),
             )
             message = jsonrpc.error(id, verdict.code, verdict.message, data)
         else:
-            message = jsonrpc.result(
-                id, _result(verdict, run_id, usage, printed, value, text_bytes)
-            )
+            result = _result(verdict, run_id, usage, printed, value, text_bytes)
+            message = jsonrpc.result(id, structs.replace(result, session_alive=session_alive))
         if len(message) <= max_bytes:
             return message
         if len(value) > max_bytes // _SMALL_VALUE_SHARE:

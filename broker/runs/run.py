@@ -1,4 +1,7 @@
-"""The owner of one run. However the run ends, its executor is killed and it gets one response."""
+"""The owner of one run. However the run ends, it gets one response, and its executor runs no more.
+
+The executor is killed. That of a session is frozen instead, if it has reached the end of the step.
+"""
 
 import asyncio
 import hashlib
@@ -7,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 import msgspec
+from msgspec import UNSET
 
 import jsonrpc
 from broker import metrics
@@ -20,13 +24,17 @@ from broker.runs.driver import Client, RelayDriver
 from broker.runs.output import Output
 from broker.runs.relay import Relay
 from broker.runs.request import CheckedRequest
-from jsonrpc import Id, RpcError
+from broker.runs.session import Session, no_session
+from jsonrpc import Id, Outcome, RpcError
 from toolcell._shared.limits import MB
 from toolcell._shared.protocol import Code, Stream
 
 _WATCHDOG_DELAY_S = 0.01  # Less than any watchdog's period. A run that ends sooner needs none.
 _LOG_DELAY_S = 0.001  # A client on this machine may need our core to read its response.
 _TERMINATE_S = 0.1  # How long a program that timed out has to say which line it was on.
+_INTERRUPT_S = 1.0  # How long a session's step has to give way.
+_INTERRUPT_PERIOD_S = 0.02  # The engine ignores a signal that comes at an unsafe moment.
+_INTERRUPTING = (Code.TIMEOUT, Code.CANCELLED, Code.TOOL_LIMIT, Code.INTERRUPTED)
 _EXIT_S = 1.0  # How long to wait for a killed executor's last output and its usage.
 _MAX_JSON_BYTES_PER_CHAR = 8  # Six for an escape, and room for the envelope.
 
@@ -34,8 +42,11 @@ Watchdog = Callable[[], Awaitable[RpcError]]
 
 
 class Run:
-    def __init__(self, id: Id, request: CheckedRequest, client: Client, pool: Pool) -> None:
+    def __init__(
+        self, id: Id, request: CheckedRequest, client: Client, pool: Pool, session: Session | None
+    ) -> None:
         self.answered = False
+        self.step, self._session = request.job.session, session
         self.driver: RelayDriver | None = None  # Set while the run has an executor.
         self._id, self._request, self._client, self._pool = id, request, client, pool
         self._sizes = pool.config.sizes
@@ -45,21 +56,34 @@ class Run:
         self._verdict: Verdict | None = None
         self._late_cancel: RpcError | None = None  # Came after the verdict, but forbids a retry.
         self._decided = asyncio.Event()
-        self._log_fields: dict[str, object] = {}
+        self._last_word: asyncio.Future[Verdict] | None = None  # How an interrupted step ended.
+        self._log_fields: dict[str, object] = {"session_id": session.id} if session else {}
 
     def end(self, verdict: Verdict) -> bool:
         """Decide how the run ends, unless that is decided. Return whether this verdict counts."""
+        code = verdict.code if isinstance(verdict, RpcError) else None
         if self._verdict is not None:
-            if isinstance(verdict, RpcError) and verdict.code in (Code.CANCELLED, Code.INTERRUPTED):
+            if isinstance(verdict, RpcError) and code in (Code.CANCELLED, Code.INTERRUPTED):
                 self._late_cancel = verdict
+            if self._last_word and not self._last_word.done() and code not in _INTERRUPTING:
+                self._last_word.set_result(verdict)
             return False
         self._verdict = verdict
         self._decided.set()
-        if self.driver:
+        if self.driver and code in _INTERRUPTING and (executor := self._lasting_executor()):
+            self._last_word = asyncio.get_running_loop().create_future()
+            executor.meter.interrupt()
+            self.driver.interrupt()
+        elif self.driver:
             self.driver.close()
         elif self._lease:
             self._lease.stop_waiting()
         return True
+
+    def _lasting_executor(self) -> Executor | None:
+        """Return the executor if it is meant to outlive this run."""
+        session = self._session
+        return session.executor if session and not session.cause and self.step != "end" else None
 
     async def perform(self) -> None:
         try:
@@ -72,6 +96,9 @@ class Run:
                 self._verdict = RpcError(
                     Code.INTERNAL_ERROR, "The sandbox failed, not the program."
                 )
+                if self._session:
+                    self._session.end(self._verdict)
+                    self._session.finish_step()
                 self._answer_error(self._verdict, FaultData(self._run_id))
             self.driver = None  # It refers back to us, and a cycle would keep the run's memory.
             took_s = time.monotonic() - self._requested_at
@@ -81,21 +108,37 @@ class Run:
                 self._record(took_s)
 
     async def _attempt(self) -> None:
+        session = self._session
+        kept = session.executor if session else None
+        # A session that must leave cannot wait for others, and its memory is counted already.
+        if kept and self.step == "save" and session and session.ending and self._can_start():
+            await self._supervise(kept)
+            return
         if not self._verdict and self._pool.full:
             self.end(RpcError(Code.NOT_STARTED, "The server's queue is full (--max-queue)."))
-        if not self._verdict:
-            with self._pool.lease() as self._lease:
+        if self._can_start():
+            with self._pool.lease(kept) as self._lease:
                 executor = await self._lease.wait(self._pool.queue_timeout_s)
-                if executor and not self._verdict:
+                if self._can_start() and executor:
+                    self._lease.kept = executor if session else None
                     await self._supervise(executor)
                     return
             cause = self._pool.failure or "the server is busy with --max-runs others"
             self.end(RpcError(Code.NOT_STARTED, f"Not started within --queue-timeout-s: {cause}."))
         assert isinstance(self._verdict, RpcError)
+        if session and not kept:
+            session.end(self._verdict)
         self._answer_error(self._verdict)
+
+    def _can_start(self) -> bool:
+        if self._session and self._session.cause:
+            self.end(no_session(self._session))
+        return not self._verdict
 
     async def _supervise(self, executor: Executor) -> None:
         request, limits = self._request, self._request.limits
+        if self._session:
+            self._session.begin_step(executor, limits, self.end)
         executor.send(request.message)
         output = Output(executor, limits.output_bytes, self._stream if request.job.stream else None)
         try:
@@ -113,9 +156,11 @@ class Run:
                 timer = asyncio.get_running_loop().call_later(delay_s, start_watchdogs)
                 try:
                     await self._decided.wait()
+                    has_finished = await self._wait_for_outcome(executor)
                 finally:
                     timer.cancel()
-                await self._kill_and_answer(driver, executor, output)
+                driver.close()
+                await self._stop_and_answer(driver, executor, output, has_finished)
                 for task in tasks:
                     task.cancel()
         finally:
@@ -126,35 +171,66 @@ class Run:
         yield lambda: watchdogs.eof(executor, driver.drained)
         yield lambda: watchdogs.timeout(executor, limits, driver.clock)
         yield lambda: watchdogs.memory(executor, limits)
-        if spawner.mode.has_janitor:
+        if spawner.mode.has_janitor and not self._session:  # A session has its own.
             yield lambda: watchdogs.workspace(executor, spawner, self._sizes.workspace_bytes)
 
     async def _run_watchdog(self, watchdog: Watchdog) -> None:
         self.end(await watchdog())
 
-    async def _kill_and_answer(
-        self, driver: RelayDriver, executor: Executor, output: Output
+    async def _wait_for_outcome(self, executor: Executor) -> bool:
+        """Return whether the executor says that it has finished, if need be after an interrupt."""
+        if not (last_word := self._last_word):
+            return isinstance(self._verdict, Outcome)
+        deadline = time.monotonic() + _INTERRUPT_S
+        while not (await asyncio.wait([last_word], timeout=_INTERRUPT_PERIOD_S))[0]:
+            if time.monotonic() > deadline:
+                return False
+            executor.meter.interrupt()
+        return isinstance(last_word.result(), Outcome)
+
+    async def _stop_and_answer(
+        self, driver: RelayDriver, executor: Executor, output: Output, has_finished: bool
     ) -> None:
         verdict, limits, meter = self._verdict, self._request.limits, executor.meter
+        session = self._session
         assert verdict is not None
         code = verdict.code if isinstance(verdict, RpcError) else None
-        if code == Code.CRASHED and driver.job_was_never_read:
+        if code == Code.CRASHED and driver.job_was_never_read and self.step in (None, "start"):
             # It died while it waited in the pool, so the run can have another.
             self.driver, self._verdict = None, self._late_cancel
             self._decided = asyncio.Event()
+            if session:
+                self.end(RpcError(Code.NOT_STARTED, "Not started: the executor had died."))
+                session.end(RpcError(Code.CRASHED, "Its process died before the first step."))
+                session.finish_step()
             return
+        if alive := bool(has_finished and self._lasting_executor()):
+            assert session
+            session.freeze()
         wall_s, cpu_s, status = driver.clock.wall_s(), meter.cpu_s(), meter.status()
         peak_bytes = status.peak_bytes if status else 0
-        if code == Code.TIMEOUT:
-            meter.terminate()
-            await meter.wait_for_exit(_TERMINATE_S)
-        meter.kill()
-        # A program that did not finish may be in the middle of printing.
-        if (code or not status) and (exited := await meter.wait_for_exit(_EXIT_S)):
-            cpu_s, peak_bytes = meter.cpu_s(), max(peak_bytes, exited.peak_bytes)
-        if not code and peak_bytes > limits.memory_mb * MB:  # Between two polls.
-            self._verdict = verdict = watchdogs.out_of_memory(limits)
-        output.finish()
+        if alive := alive and 0 < peak_bytes <= limits.memory_mb * MB:
+            output.read_now()
+        else:
+            if code == Code.TIMEOUT:
+                meter.terminate()
+                await meter.wait_for_exit(_TERMINATE_S)
+            meter.kill()
+            # A program that did not finish may be in the middle of printing.
+            if (code or not status) and (exited := await meter.wait_for_exit(_EXIT_S)):
+                cpu_s = meter.cpu_s()
+                peak_bytes = max(peak_bytes, meter.peak_since_reset(exited.peak_bytes))
+            if not code and peak_bytes > limits.memory_mb * MB:  # Between two polls.
+                self._verdict = verdict = watchdogs.out_of_memory(limits)
+            output.finish()
+        output.close()
+        if session:
+            if not alive and isinstance(verdict, RpcError):
+                session.end(verdict)
+            elif not alive:
+                reason = "closed" if self.step == "end" else None
+                session.end(RpcError(Code.CRASHED, "Its process has ended."), reason)
+            session.finish_step()
         usage = Usage(
             wall_ms=round(wall_s * 1000, 2),
             cpu_ms=round(cpu_s * 1000, 2),
@@ -162,13 +238,17 @@ class Run:
             tool_calls=driver.relay.tool_calls,
         )
         max_bytes = self._sizes.message_bytes
-        message = response.build(self._id, verdict, self._run_id, usage, output, max_bytes)
+        message = response.build(
+            self._id, verdict, self._run_id, usage, output, max_bytes, alive if session else UNSET
+        )
         self._answer(message)
         sizes = {"output_bytes": output.total_bytes, "response_bytes": len(message)}
-        self._log_fields = msgspec.structs.asdict(usage) | sizes
+        self._log_fields |= msgspec.structs.asdict(usage) | sizes
 
     def _answer(self, message: bytes) -> None:
         self.answered = True
+        if self._session:
+            self._session.note_response()
         self._client.post(message)
 
     def _answer_error(self, error: RpcError, data: FaultData | None = None) -> None:

@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Awaitable, Callable
 
 from broker.executors.handle import Executor
 from broker.executors.spawner import Spawner
@@ -92,7 +93,12 @@ def out_of_memory(limits: Limits) -> RpcError:
     )
 
 
-async def workspace(executor: Executor, spawner: Spawner, max_bytes: int) -> RpcError:
+async def workspace(
+    executor: Executor,
+    spawner: Spawner,
+    max_bytes: int,
+    sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+) -> RpcError:
     measured_at_cpu_s, over = None, False
     while not spawner.workspace_is_lost(executor):
         if over:
@@ -103,7 +109,7 @@ async def workspace(executor: Executor, spawner: Spawner, max_bytes: int) -> Rpc
                 "Write less, and delete what is no longer needed.",
                 limit="workspace_mb",
             )
-        await asyncio.sleep(_WORKSPACE_POLL_S)
+        await sleep(_WORKSPACE_POLL_S)
         if (cpu_s := executor.meter.cpu_s()) != measured_at_cpu_s:  # Or it has written nothing.
             measured_at_cpu_s = cpu_s
             over = await _measure_workspace(executor, spawner, cpu_s)

@@ -38,7 +38,7 @@ def report_position_on_sigterm(_: ExecutorStart) -> None:
 
 
 def replace_streams(start: ExecutorStart) -> None:
-    stdout, stderr = start.streams
+    stdout, stderr, _ = start.streams
     vars(sys).update(stdout=stdout, __stdout__=stdout, stderr=stderr, __stderr__=stderr)
 
 

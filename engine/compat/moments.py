@@ -67,7 +67,7 @@ IMPORTED = Moment[ModuleType]("imported")
 PRELOADED = Moment[ModuleType]("preloaded")
 # Once in each executor, after it is confined and before it reports ready.
 EXECUTOR = Moment[ExecutorStart]("executor")
-# For each job, before its state and inputs are loaded.
+# For a job, before its state and inputs are loaded, unless its policy and tools are the last one's.
 JOB = Moment[JobStart]("job")
 # For each program that has compiled, before its first statement.
 PROGRAM = Moment[ProgramStart]("program")

@@ -36,6 +36,13 @@ class Gallery:
         self._save: Any = None
         self._figure_type: Any = None
 
+    def begin_step(self, max_bytes: int) -> None:
+        """Forget the pictures of an earlier step, so that its figures can be shown again."""
+        self.max_bytes = max_bytes
+        if self._pictures:
+            self._pictures.clear()
+            self._latest.clear()
+
     def watch_figures(self, module: Any) -> None:
         """Patch `matplotlib.figure`. A backend of ours would be replaced by `use("Agg")`."""
         self._save, self._figure_type = module.Figure.savefig, module.Figure

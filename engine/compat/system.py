@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from engine import originals
 from engine.compat.moments import JobStart, PreloadStart, ZygoteStart
 from engine.language.policy import NO_PROCESSES
+from engine.state import changes
 
 _SYSTEM_FOLDERS = ("/etc/", "/proc/", "/sys/", "/usr/local/etc/")
 _PROCESS_STARTERS = [
@@ -36,9 +37,13 @@ class _PrivateMap(mmap.mmap):
     __module__ = __qualname__ = "mmap"  # Its name in saved state.
 
     def __new__(cls, fileno: int, length: int, *arguments: Any, **options: Any) -> Any:
+        given = options | dict(zip(("flags", "prot", "access", "offset"), arguments, strict=False))
         if fileno != -1:
-            return super().__new__(cls, fileno, length, *arguments, **options)
-        options.update(zip(("flags", "prot", "access", "offset"), arguments, strict=False))
+            mapping = super().__new__(cls, fileno, length, *arguments, **options)
+            if given.get("access") not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
+                changes.note_map(fileno, mapping)
+            return mapping
+        options = given
         if options.pop("access", None) == mmap.ACCESS_READ:
             options["prot"] = mmap.PROT_READ
         options["flags"] = options.get("flags", 0) & ~mmap.MAP_SHARED | mmap.MAP_PRIVATE

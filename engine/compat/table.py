@@ -129,7 +129,7 @@ PATCHES: tuple[Patch[Any], ...] = (
         "mmap.mmap",
         moments.PRELOAD_AND_EXECUTOR,
         system.make_anonymous_maps_private,
-        why="the jail refuses shared anonymous memory, and no other process could share it",
+        why="the jail refuses shared anonymous memory, and sessions must know of mapped files",
         test="test_anonymous_map_is_private",
     ),
     Patch(

@@ -103,8 +103,16 @@ def _traceback(error: BaseException) -> str:
 
 
 def report_position(signal_number: int, interrupted: FrameType | None) -> NoReturn:
-    """Handle SIGTERM: say where the program is, in each thread and task, and exit."""
+    """Handle SIGTERM: say where the program is, and exit."""
     try:
+        note_position(interrupted)
+    finally:
+        os._exit(128 + signal_number)
+
+
+def note_position(interrupted: FrameType | None) -> None:
+    """Write the program's current lines to stderr, for each thread and task."""
+    with contextlib.suppress(Exception):  # The program may have replaced what this needs.
         stacks = [traceback.walk_stack(frame) for frame in sys._current_frames().values()]
         stacks.insert(0, traceback.walk_stack(interrupted))
         if asyncio._get_running_loop():
@@ -117,5 +125,3 @@ def report_position(signal_number: int, interrupted: FrameType | None) -> NoRetu
         }
         if lines := traceback.format_list(list(places)[:_MAX_POSITION_LINES][::-1]):
             output.note(f"The program was stopped at:\n{''.join(lines).rstrip()}")
-    finally:
-        os._exit(128 + signal_number)

@@ -58,7 +58,7 @@ def _copy_builtins(allowed: Collection[str]) -> ModuleType:
     return module
 
 
-# Made once, in the zygote. A job changes them in place, since a process runs one program.
+# Made once, in the zygote. A job changes them in place, since a process serves one client.
 BUILTINS = {
     "strict": _copy_builtins(_STRICT_BUILTINS.split()),
     "standard": _copy_builtins(_STANDARD_BUILTINS.split()),

@@ -171,6 +171,16 @@ def is_asynchronous(tree: ast.Module, text: str, tools: Collection[str]) -> bool
     )
 
 
+def starts_task(tree: ast.Module, text: str) -> bool:
+    """Whether a top-level statement calls `asyncio.create_task`, which needs a running loop."""
+    return "create_task" in text and any(
+        isinstance(node, ast.Call) and _dotted(node.func) in ("asyncio.create_task", "create_task")
+        for statement in tree.body
+        if not isinstance(statement, _SCOPES)
+        for node in ast.walk(statement)
+    )
+
+
 def _dotted(node: ast.expr) -> str:
     if isinstance(node, ast.Attribute):
         return f"{getattr(node.value, 'id', '')}.{node.attr}"

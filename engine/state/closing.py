@@ -1,13 +1,19 @@
-"""Closes the files that a program left open, as its exit would, and says which of them failed."""
+"""Closes the files that a program left open, as its exit would, and says which of them failed.
+
+Between the steps of a session they are only flushed.
+"""
 
 import contextlib
 import errno
+import fcntl
 import gc
 import io
 import os
 import resource
+import select
 import stat
 import sys
+import weakref
 from collections.abc import Mapping
 from tempfile import _TemporaryFileWrapper
 from typing import Any
@@ -16,7 +22,7 @@ from engine import budget, output
 from engine.budget import Budget, OutOfTimeError
 
 _FIRST_DESCRIPTOR = 4  # After the standard streams and the broker's socket.
-_SPARE_DESCRIPTORS = 8  # Enough for a figure's fonts, and an import meanwhile.
+SPARE_DESCRIPTORS = 8  # Enough for a figure's fonts, and an import meanwhile.
 _LAYERS: dict[type, int] = {  # Outermost first. Any other kind is 1.
     io.TextIOWrapper: 0,
     io.BufferedWriter: 3,
@@ -24,6 +30,47 @@ _LAYERS: dict[type, int] = {  # Outermost first. Any other kind is 1.
     io.FileIO: 4,
 }
 _ARCHIVE_LAYER = 2  # After the member that is being written.
+
+
+class OpenFiles:
+    """A session's buffered files. Finding them is slow, so it is done when a file was opened."""
+
+    def __init__(self) -> None:
+        self._files: list[weakref.ref[Any]] = []
+        self._inodes: dict[int, int] = {}  # By descriptor, when the files were found.
+
+    def flush(self, allowance: Budget) -> None:
+        if not (inodes := _writable_files()):
+            return
+        if inodes != self._inodes or any(_descriptor(each()) < 0 for each in self._files):
+            with contextlib.suppress(MemoryError, OutOfTimeError):
+                found = allowance.run(_find_files)
+                self._files = [weakref.ref(each) for each in found if _is_plain(each)]
+                self._inodes = inodes
+        for file in [each() for each in self._files]:
+            with contextlib.suppress(Exception):  # The program meets it at its next write.
+                file.flush()  # type: ignore[union-attr]
+
+
+def _writable_files() -> dict[int, int]:
+    """Return their inodes by descriptor. One `poll` is much quicker than trying each number."""
+    poller = select.poll()
+    for descriptor in _descriptors():
+        poller.register(descriptor, select.POLLOUT)
+    inodes = {}
+    for descriptor, events in poller.poll(0):
+        if not events & select.POLLNVAL:
+            with contextlib.suppress(OSError):  # A thread has closed it.
+                status = os.fstat(descriptor)
+                is_writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+                if is_writable and stat.S_ISREG(status.st_mode):
+                    inodes[descriptor] = status.st_ino
+    return inodes
+
+
+def _is_plain(file: Any) -> bool:
+    """Flushing a compressor would change what it writes later."""
+    return type(file) in _LAYERS and type(_below_text(file)) in _LAYERS
 
 
 def close_files(variables: Mapping[str, object], allowance: Budget) -> OSError | None:
@@ -44,7 +91,7 @@ def close_files(variables: Mapping[str, object], allowance: Budget) -> OSError |
 
 def free_descriptors(allowance: Budget) -> OSError | None:
     """If the program has left the engine too few descriptors, close its highest ones."""
-    highest = _descriptors()[-_SPARE_DESCRIPTORS:]
+    highest = _descriptors()[-SPARE_DESCRIPTORS:]
     if not any(map(_mode, highest)) or sum(not _mode(n) for n in _descriptors()) >= len(highest):
         return None
     try:

@@ -45,15 +45,14 @@ class Restorer:
         self._pickles = memory.private_map(1)
         self._dropped: dict[str, str] = {}
 
-    def feed(self, data: bytes) -> None:
-        view = memoryview(data)
+    def feed(self, view: memoryview) -> None:
         if self._checksum:
-            self._digest.update(data)
+            self._digest.update(view)
         elif self._error:
             return
         else:
-            self._head += data
-            self._newlines += data.count(b"\n")
+            self._head += view
+            self._newlines += bytes(view).count(b"\n")
             if self._newlines < 3 and len(self._head) < self._state_bytes:
                 return
             view = self._read_head()

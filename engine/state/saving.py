@@ -46,6 +46,7 @@ class Saver:
         self._limit, self._allowance = limit, allowance
         self._files, self._folders = dict(contents.files), contents.empty_folders
         self._pickles: list[Pickle] = []
+        self._may_try = True
         self._dropped_variables: dict[str, str] = {}
         self._dropped_files = dict(contents.left_out)
         self._too_large = f"the state would be over {limit.max_bytes / MB:g} MB, see {limit.name}"
@@ -56,9 +57,17 @@ class Saver:
         return sorted(self._dropped_variables.items()) + sorted(self._dropped_files.items())
 
     def save(
-        self, names: Sequence[str], step: int, sources: Mapping[str, Source], *, has_threads: bool
+        self,
+        names: Sequence[str],
+        step: int,
+        sources: Mapping[str, Source],
+        *,
+        has_threads: bool,
+        in_session: bool,
     ) -> tuple[int, Iterator[Block]]:
         """Return the state's size and its bytes, which raise ReadError if a part has changed."""
+        # A trial redirects the process's output and forbids it files, which lasting threads need.
+        self._may_try = not (has_threads and in_session)
         self._pickle(names)
         while True:
             manifest = self._fit(step, sources)
@@ -88,7 +97,8 @@ class Saver:
             self._dropped_variables |= {
                 name: why or self._too_large for name, why in failed.items()
             }
-            if self._drop(trial.failures(self._scope, self._pickles, self._allowance)):
+            tried = self._pickles if self._may_try else []
+            if self._drop(trial.failures(self._scope, tried, self._allowance)):
                 return
             names = self._kept_names()
 

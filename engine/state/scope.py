@@ -31,15 +31,21 @@ def _dispatcher(registry: dict[type, Callable[..., object]]) -> object:
 class Scope:
     """One run's variables, and the things of that run which a pickle refers to by name."""
 
-    def __init__(self, namespace: dict[str, Any], toolbox: Toolbox) -> None:
-        self.namespace, self._toolbox = namespace, toolbox
-        self._initial = dict(namespace)
-        self.submodules: set[str] = set()  # `import a.b` binds only `a`.
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        initial: Mapping[str, Any],
+        toolbox: Toolbox,
+        submodules: set[str],
+    ) -> None:
+        """`initial` is the namespace as a program first finds it."""
+        self.namespace, self._initial, self._toolbox = namespace, initial, toolbox
+        self.submodules = submodules  # `import a.b` binds only `a`.
         # These names are part of the stored format.
         self.named: dict[str, Any] = {
             "globals": namespace,
-            "builtins": namespace["__builtins__"],
-            "call_tool": namespace["call_tool"],
+            "builtins": initial["__builtins__"],
+            "call_tool": initial["call_tool"],
             "tool": toolbox.find,
             "module": self._module,
             "code": marshal.loads,
@@ -59,7 +65,7 @@ class Scope:
 
     def for_trial(self) -> "Scope":
         """Return a scope with no variables, as a later run would begin."""
-        return Scope(dict(self._initial), self._toolbox)
+        return Scope(dict(self._initial), self._initial, self._toolbox, set())
 
     def _module(self, name: str, submodules: Iterable[str]) -> ModuleType:
         for submodule in submodules:

@@ -1,11 +1,12 @@
 """The files that go into a run's working directory, and those that come out.
 
 Only regular files come out, and no link is followed. Files stream in both directions, through one
-descriptor at a time. Whether a file has changed is judged by its content, since a rewrite within
-one clock tick leaves its time the same.
+descriptor at a time. A fresh run judges whether a file has changed by its content, and a session
+as `changes` says.
 """
 
 import contextlib
+import functools
 import os
 import stat
 import zlib
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from engine import originals, output
+from engine.state.changes import Changes, Version
 from toolcell._shared import archive
 from toolcell._shared.limits import MAX_FILES
 
@@ -45,6 +47,9 @@ class Workspace:
         self._held: dict[str, bytes] = {}
         self._reserved = {CACHE, *mounts}  # Names that are neither loaded nor returned.
         self._loaded: dict[str, tuple[int, int]] = {}  # The size and checksum of each file put in.
+        self.changes: Changes | None = None  # Set for a session.
+        self._versions: dict[str, Version] = {}  # As of the last scan.
+        self._notes: set[str] = set()
 
     def make_folder(self, name: str) -> None:
         if name.partition("/")[0] in self._reserved:
@@ -60,6 +65,9 @@ class Workspace:
             self.make_folder(name if name in self._reserved else name.rpartition("/")[0])
         with originals.open_file(f"{self.root}/{name}", "wb" if new else "ab") as file:
             file.write(data)
+        if self.changes:
+            self.changes.record(name, Version.of(originals.stat(f"{self.root}/{name}")))
+            return
         size, checksum = (0, 0) if new else self._loaded[name]
         self._loaded[name] = (size + len(data), zlib.crc32(data, checksum))
 
@@ -82,6 +90,7 @@ class Workspace:
     def scan(self) -> Contents:
         """Raise OSError if the workspace itself cannot be listed."""
         found, folders = Contents([], [], {}), [""]
+        self._versions = {}
         while folders:
             folder = folders.pop()
             try:
@@ -92,7 +101,7 @@ class Workspace:
                 if not folder:
                     raise
                 found.left_out[folder] = str(error.strerror)
-                output.note(f"The folder {folder!r} is left out: {error.strerror}.")
+                self._note(f"The folder {folder!r} is left out: {error.strerror}.")
                 continue
             if folder and not entries:
                 found.empty_folders.append(folder[:-1])
@@ -106,17 +115,36 @@ class Workspace:
                     if stat.S_ISDIR(status.st_mode):
                         folders.append(f"{name}/")
                     elif stat.S_ISREG(status.st_mode):
-                        if not status.st_mode & stat.S_IRUSR:
-                            self._grant(name, stat.S_IRUSR)
-                        os.close(self._open(name))
+                        self._add_file(name, status)
                         found.files.append((name, status.st_size))
                     else:
                         raise ValueError("it is not a regular file")
                 except (OSError, ValueError) as error:
                     found.left_out[name] = why = str(getattr(error, "strerror", error))
-                    output.note(f"The file {name[:200]!r} is left out: {why}.")
+                    self._note(f"The file {name[:200]!r} is left out: {why}.")
         found.files.sort()
         return found
+
+    def _add_file(self, name: str, status: os.stat_result) -> None:
+        """Raise OSError if it cannot be read."""
+        version = Version.of(status)
+        if not (self.changes and self.changes.is_known(name, version)):
+            if not status.st_mode & stat.S_IRUSR:
+                self._grant(name, stat.S_IRUSR)
+                version = Version.of(originals.stat(f"{self.root}/{name}"))
+            os.close(self._open(name))
+        self._versions[name] = version
+
+    def _note(self, text: str) -> None:
+        """A session says it once, and not at every step."""
+        if text not in self._notes:
+            self._notes.add(text)
+            output.note(text)
+
+    def mark_returned(self) -> None:
+        """Record that the client has the files as the last scan found them."""
+        if self.changes:
+            self.changes.replace(self._versions)
 
     def _grant(self, name: str, permissions: int) -> None:
         """Give back to the owner what the program's `chmod` or `umask` has taken away."""
@@ -175,13 +203,24 @@ class Workspace:
                 yield block
 
     def _is_unchanged(self, entry: Entry) -> bool:
-        size, expected = self._loaded.get(entry[0], (None, 0))
-        if size != entry[1]:
-            return False
+        name, size = entry
+        if self.changes:
+            checksum = functools.partial(self._checksum, entry)
+            return self.changes.is_unchanged(name, self._versions[name], checksum)
+        loaded_size, expected = self._loaded.get(name, (None, 0))
+        return loaded_size == size and self._checksum(entry) == expected
+
+    def _checksum(self, entry: Entry) -> int:
         checksum = 0
         for block in self.blocks([entry]):
             checksum = zlib.crc32(block, checksum)
-        return checksum == expected
+        return checksum
+
+    def may_have_changed(self, contents: Contents) -> Contents:
+        """Leave out the files that a session's step has not touched."""
+        if not self.changes:
+            return contents
+        return contents._replace(files=[it for it in contents.files if not self._is_unchanged(it)])
 
     def changed(self, files: Iterable[Entry], max_bytes: int) -> list[Entry]:
         """Return the new and changed files that fit one archive.
@@ -249,10 +288,9 @@ class Unpacker:
         self._head = bytearray()
         self._files: FileWriter | None = None
 
-    def feed(self, data: bytes) -> None:
-        view = memoryview(data)
+    def feed(self, view: memoryview) -> None:
         if self._files is None:
-            self._head += data
+            self._head += (data := bytes(view))
             enough = min(self._archive_bytes, archive.MAX_INDEX_BYTES)
             if b"\n" not in data and len(self._head) < enough:
                 return

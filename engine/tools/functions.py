@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from engine.calls import CallQueue, Reply
+from engine.interrupts import INTERRUPTS
 from engine.language.advice import NEEDS_AWAIT
 from engine.language.source import FILENAME_PREFIX, Source
 from engine.tools import schemas
@@ -35,16 +36,19 @@ class ToolError(Exception):
 
 
 class Toolbox:
-    """The tools of one job, and the calls of them that have not been awaited yet."""
+    """The current job's tools, and the calls of them that have not been awaited yet."""
 
-    def __init__(self, calls: CallQueue, specs: Sequence[ToolSpec]) -> None:
-        self.functions = {names.identifier(spec.name): ToolFunction(self, spec) for spec in specs}
-        self.sources: dict[str, Source] = {}  # By file name: this program, and those in its state.
+    def __init__(self, calls: CallQueue) -> None:
+        self.functions: dict[str, ToolFunction] = {}
+        self.sources: dict[str, Source] = {}  # By file name: this program, and the earlier ones.
         self.asynchronous = False
         self.unawaited: dict[object, tuple[str, int | None]] = {}
         self.filename = ""
         self._calls = calls
         self._main_thread = threading.get_ident()
+
+    def set_tools(self, specs: Sequence[ToolSpec]) -> None:
+        self.functions = {names.identifier(spec.name): ToolFunction(self, spec) for spec in specs}
 
     def find(self, name: str) -> "ToolFunction":
         return self.functions.get(names.identifier(name)) or ToolFunction(self, ToolSpec(name))
@@ -88,7 +92,7 @@ class Toolbox:
         return UnawaitedToolCall(self, tool, call)
 
     def _returns_coroutine(self) -> bool:
-        """A function from saved state keeps the style of the program that defined it."""
+        """A function from an earlier step keeps the style of the program that defined it."""
         asynchronous = self.asynchronous
         if len(self.sources) > 1:
             frame = inspect.currentframe()
@@ -106,6 +110,7 @@ class Toolbox:
                 return msgspec.json.decode(reply)
             except DECODE_ERRORS as error:
                 reply = Failure(message=f"the result of {tool} is not usable JSON: {error}")
+        INTERRUPTS.check()  # An interrupt fails every call.
         if not raises:
             return {"error": {"code": reply.code, "message": reply.message}}
         function = self.find(tool)
@@ -177,7 +182,7 @@ class UnawaitedToolCall(Coroutine[Any, Any, Any]):
 
     def _started(self) -> Coroutine[Any, Any, Any]:
         if self._coroutine is None:
-            del self._toolbox.unawaited[self._start]
+            self._toolbox.unawaited.pop(self._start, None)
             self._coroutine = self._start()
         return self._coroutine
 

@@ -17,7 +17,8 @@ from toolcell._client import wire
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.options import Direction
 from toolcell._shared.decoding import DECODE_ERRORS
-from toolcell._shared.protocol import WINDOW, Code
+from toolcell._shared.limits import MAX_COUNT
+from toolcell._shared.protocol import WINDOW, Code, pack_chunk
 
 OnProgress = Callable[[Direction, int, int], Awaitable[None]]
 
@@ -37,6 +38,7 @@ class BlobTransfers:
         self._connection = connection
         self._limits = connection.info.limits
         self.max_receive_bytes = max_receive_bytes
+        self.binary = "binary" in connection.info.features
         self._on_progress = on_progress
         self._ids = itertools.count()
         self._offers: dict[int, bytes] = {}
@@ -65,7 +67,11 @@ class BlobTransfers:
         end = min(read.offset + read.length, len(data))
         if end == len(data):
             del self._offers[read.blob]
-        await self._connection.send(wire.result(request.id, memoryview(data)[read.offset : end]))
+        id, chunk = request.id, memoryview(data)[read.offset : end]
+        if self.binary and isinstance(id, int) and 0 <= id < MAX_COUNT:
+            await self._connection.send(pack_chunk(id, chunk))
+        else:
+            await self._connection.send(wire.result(id, chunk))
         await self._on_progress("sent", end, len(data))
 
     def accept_chunk(self, response: wire.ServerMessage) -> None:
@@ -109,8 +115,10 @@ class BlobTransfers:
         return future
 
 
-def _chunk_bytes(response: wire.ServerMessage) -> bytes:
+def _chunk_bytes(response: wire.ServerMessage) -> bytes | memoryview:
     """Return the bytes in the response to a `read`, or none if it is an error or malformed."""
+    if isinstance(response, wire.ChunkMessage):
+        return response.chunk
     try:
         return msgspec.json.decode(response.result, type=bytes)
     except DECODE_ERRORS:

@@ -29,7 +29,7 @@ from toolcell._client import wire
 from toolcell._client.endpoint import Address
 from toolcell._errors import ConnectionLostError, ToolcellError, TryAgainError, bad_server
 from toolcell._shared.limits import MB
-from toolcell._shared.protocol import NO_RUN_IN_FLIGHT, PROTOCOL
+from toolcell._shared.protocol import CHUNK_MARK, NO_RUN_IN_FLIGHT, PROTOCOL
 
 _TIMEOUT_S = 30  # For a handshake, a pong, or space in the write buffer.
 _PING_INTERVAL_S = 20
@@ -67,6 +67,7 @@ class SandboxConnection:
         self._socket = socket
         self._pid = os.getpid()
         self.request_ids = itertools.count(1)
+        self.session_ending: str | None = None  # The reason in the server's notice.
 
     @classmethod
     async def open(cls, address: Address) -> Self:
@@ -94,9 +95,13 @@ class SandboxConnection:
                 f"{PROTOCOL}: install the same version of toolcell on both sides"
             )
 
+    def require(self, feature: str) -> None:
+        if feature not in self.info.features:
+            raise ToolcellError(f"this server has no {feature}: upgrade toolcell on the server")
+
     @property
     def is_open(self) -> bool:
-        return self._socket.state is State.OPEN
+        return self._socket.state is State.OPEN and not self._socket.transport.is_closing()
 
     async def send(self, message: bytes) -> None:
         """Send `message`, or else abort the connection.
@@ -108,7 +113,7 @@ class SandboxConnection:
         may_wait = unsent > _WRITE_BUFFER_BYTES // 2
         try:
             async with asyncio.timeout(_TIMEOUT_S) if may_wait else contextlib.nullcontext():
-                await self._socket.send(message, text=True)
+                await self._socket.send(message, text=not message.startswith(CHUNK_MARK))
         except (TimeoutError, ConnectionClosed):
             self.abort()
 
@@ -127,7 +132,10 @@ class SandboxConnection:
             if closed.rcvd == _CLOSED_WHILE_IDLE:
                 raise TryAgainError("the server is shutting down") from None
             raise ConnectionLostError(f"the connection was lost ({closed})") from None
-        return wire.parse(b"".join(fragments))
+        message = wire.parse(b"".join(fragments))
+        if message.method == "session_ending":
+            self.session_ending = wire.convert(message.params, wire.SessionEnding).reason
+        return message
 
     async def close(self) -> None:
         try:

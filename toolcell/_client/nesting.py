@@ -35,6 +35,7 @@ class OuterRun:
 
     pool: ConnectionPool
     connection: SandboxConnection
+    owner: object  # Stands for its session, if it is a step.
     async_calls: set[asyncio.Future[Any]] = field(default_factory=set)
     ended: bool = False
 
@@ -88,7 +89,11 @@ class NestedRuns:
 
     @contextlib.contextmanager
     def running(
-        self, pool: ConnectionPool, connection: SandboxConnection, start_task: StartTask
+        self,
+        pool: ConnectionPool,
+        connection: SandboxConnection,
+        start_task: StartTask,
+        owner: object,
     ) -> Iterator[StartTask]:
         """Mark the tasks that start in this block as one run's. Yield how to start its tools."""
 
@@ -97,7 +102,7 @@ class NestedRuns:
             task.add_done_callback(run.async_calls.discard)
             return task
 
-        self._runs.add(run := OuterRun(pool, connection))
+        self._runs.add(run := OuterRun(pool, connection, owner))
         try:
             with _acting_for(run):
                 yield start

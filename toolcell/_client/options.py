@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Final, Literal
 
 from toolcell._result import Call
 from toolcell._shared.limits import LimitOptions
@@ -10,6 +10,7 @@ from toolcell._shared.protocol import Policy, Stream, ToolStyle
 
 FileContent = bytes | bytearray | memoryview | str | os.PathLike[str]
 Direction = Literal["sent", "received"]
+CALLBACKS: Final = ("on_output", "on_call", "on_transfer")
 
 
 class Options(LimitOptions, total=False):

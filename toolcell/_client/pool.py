@@ -37,18 +37,25 @@ class ConnectionPool:
         # `address` blocks a thread, so a burst of callers take turns instead of using one each.
         self._address_lock = asyncio.Lock()
         self._busy: set[SandboxConnection] = set()
+        self._held: set[SandboxConnection] = set()  # By sessions.
         # Each with the time since which it has been idle, oldest first.
         self._idle: collections.deque[tuple[SandboxConnection, float]] = collections.deque()
         self._idle_closer: asyncio.Task[None] | None = None
 
     async def use(
-        self, work: Callable[[SandboxConnection], Awaitable[T]], *, nested: bool = False
+        self,
+        work: Callable[[SandboxConnection], Awaitable[T]],
+        *,
+        nested: bool = False,
+        patient: bool = False,
     ) -> T:
         """Return `work(connection)`. After a refusal, try new connections for `retry_s`.
 
         `nested` work is for a caller that has a connection, and so must not wait for a free one.
+        `patient` work has been refused already.
         """
-        deadline, backoff_s = None, _FIRST_BACKOFF_S
+        deadline = self.loop.time() + self._retry_s if patient else None
+        backoff_s = _FIRST_BACKOFF_S
         needs_new = False
         async with contextlib.nullcontext() if nested else self._slots:
             while True:
@@ -88,6 +95,15 @@ class ConnectionPool:
             if connection in self._busy:
                 self._release(connection)
 
+    def hold(self, connection: SandboxConnection) -> None:
+        """In the `work` of `use`: keep its connection from other callers until `let_go`."""
+        self._busy.remove(connection)
+        self._held.add(connection)
+
+    def let_go(self, connection: SandboxConnection) -> None:
+        self._held.discard(connection)
+        connection.abort()
+
     def _release(self, connection: SandboxConnection) -> None:
         self._busy.remove(connection)
         self._idle.append((connection, self.loop.time()))
@@ -122,10 +138,10 @@ class ConnectionPool:
         self._idle_closer = None
 
     async def close(self) -> None:
-        """Close every connection, which ends its run."""
+        """Close every connection, which ends its run and its session."""
         self.closed = True
         if self._idle_closer:
             self._idle_closer.cancel()
-        connections = [*self._busy, *(connection for connection, _ in self._idle)]
+        connections = [*self._busy, *self._held, *(connection for connection, _ in self._idle)]
         self._idle.clear()
         await asyncio.gather(*(connection.close() for connection in connections))

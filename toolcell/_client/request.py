@@ -17,15 +17,16 @@ from toolcell._client.options import FileContent, Options
 from toolcell._errors import ToolcellError, bad_request
 from toolcell._shared import archive, names, values
 from toolcell._shared.limits import LIMIT_NAMES, MB
+from toolcell._shared.protocol import SessionStep
 from toolcell._tools.tool import Tools, tools_by_name
 
 
 class PreparedRun:
     """The checked arguments of one call of `run`, ready to be sent as often as it is retried."""
 
-    def __init__(self, code: str, tools: Tools, options: Options) -> None:
+    def __init__(self, code: str, tools: Tools, options: Options, method: str = "run") -> None:
         if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
+            raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
         if not isinstance(code, str):
             raise bad_request(f"the program must be a str, not {type(code).__name__}")
         for name, value in options.items():
@@ -34,6 +35,7 @@ class PreparedRun:
             if isinstance(value, float) and not math.isfinite(value):
                 raise bad_request(f"{name} must be finite: leave it out for the server's limit")
         self.options = options
+        self.owner: object = None  # Stands for its session, if it has one.
         self.tools = tools_by_name(tools)
         self.state = options.get("state")
         if not isinstance(self.state, bytes | None):
@@ -56,7 +58,9 @@ class PreparedRun:
             self._files = _pack_files(files, limits)
         self.loaded = True
 
-    def message(self, id: int, limits: wire.AdvertisedLimits, blobs: BlobTransfers) -> bytes:
+    def message(
+        self, id: int, limits: wire.AdvertisedLimits, blobs: BlobTransfers, step: SessionStep | None
+    ) -> bytes:
         """Return the `execute` request, and offer as blobs the parts that are too large for it."""
         options: Mapping[str, object] = self.options
         params: dict[str, object] = {
@@ -70,6 +74,10 @@ class PreparedRun:
             "keep_state": bool(options.get("keep_state")),
         }
         params |= {name: options[name] for name in ("policy", "tool_style") if options.get(name)}
+        if blobs.binary:
+            params["binary"] = True
+        if step:
+            params["session"] = step
         if params["keep_state"] and limits.max_state_mb is not None:
             params["max_state_bytes"] = min(limits.state_limit[0], blobs.max_receive_bytes)
         if self.state is not None:

@@ -22,7 +22,7 @@ from toolcell._client.settings import ClientSettings
 from toolcell._client.workers import in_thread
 from toolcell._errors import ConnectionLostError, ToolcellError, TryAgainError, bad_server
 from toolcell._result import Call, Result, RunError, Status
-from toolcell._shared.protocol import Code
+from toolcell._shared.protocol import Code, SessionStep
 
 _CANCEL_TIMEOUT_S = 2
 # How long a run may take beyond the server's own limits on time, for the queue and the transfers.
@@ -52,7 +52,11 @@ class ClientRun:
         connection: SandboxConnection,
         start_task: StartTask,
         settings: ClientSettings,
+        step: SessionStep | None,
     ) -> None:
+        self.was_sent = False
+        self.session_alive: bool | None = None  # As the response to a session's step says.
+        self._step = step
         self._prepared, self._connection = prepared, connection
         self._limits = connection.info.limits
         self._id = next(connection.request_ids)
@@ -69,20 +73,26 @@ class ClientRun:
         self._may_have_started = self._got_deliver = self._got_response = False
         self._delivered = delivery.Delivered()
 
+    @property
+    def has_started(self) -> bool:
+        """Whether the program has shown any sign of life."""
+        return self._may_have_started
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.was_sent and not self._got_response
+
     async def execute(self) -> Result:
         if not self._prepared.loaded:
             await in_thread(self._prepared.load, self._limits)
-        message = self._prepared.message(self._id, self._limits, self._blobs)
+        message = self._prepared.message(self._id, self._limits, self._blobs, self._step)
         if not self._connection.is_open:
             raise TryAgainError("the connection closed before the run was sent")
         try:
+            self.was_sent = True
             await self._connection.send(message)
             self._start(self._read_messages())
             return await self._result(await self._wait_for_response())
-        except asyncio.CancelledError:
-            if not self._got_response:
-                await self._cancel_on_server()
-            raise
         except ToolcellError as error:
             # The pool keeps a connection after a bad request. If a callback raised such an error,
             # the run is still going on this connection, so it has to be closed here.
@@ -93,6 +103,10 @@ class ClientRun:
                 error = ToolcellError(f"{error}; the run may have started, so it was not retried")
             error.calls = error.calls or self._calls.records
             raise error from None
+        except (asyncio.CancelledError, Exception):  # The latter is a callback's.
+            if not self._got_response:
+                await self._cancel_on_server()
+            raise
 
     async def _wait_for_response(self) -> wire.ServerMessage:
         """Pings find a server that has frozen. The timer is for one that has lost the run."""
@@ -124,9 +138,9 @@ class ClientRun:
             await asyncio.wait(tasks, timeout=_CANCEL_TIMEOUT_S)  # A callback may ignore it.
 
     async def _cancel_on_server(self) -> None:
-        """Send `cancel`, and wait briefly for the response that confirms the kill.
+        """Send `cancel`, and wait briefly for the response that confirms it.
 
-        If none comes, the pool closes the connection, which kills the run too.
+        If none comes, the connection is closed, which kills the run too.
         """
         with contextlib.suppress(TimeoutError, ToolcellError):
             async with asyncio.timeout(_CANCEL_TIMEOUT_S):
@@ -134,6 +148,7 @@ class ClientRun:
                 await self._connection.send(cancel)
                 while not self._is_response(await self._connection.receive()):
                     pass
+                self._got_response = True
 
     def _is_response(self, message: wire.ServerMessage) -> bool:
         if message.method is not None or message.id is not None:
@@ -201,16 +216,19 @@ class ClientRun:
     async def _result(self, response: wire.ServerMessage) -> Result:
         status: Status
         if failure := response.error:
-            if failure.code == Code.NOT_STARTED and not self._calls.records:
+            if failure.code in (Code.NOT_STARTED, Code.NO_SESSION) and not self._calls.records:
                 # The server may have read the run's blobs, but it says that no code ran.
                 self._may_have_started = False
                 raise TryAgainError(failure.message, failure.code)
             if failure.code not in _KILL_CODES:
-                raise ToolcellError(failure.message, failure.code)
+                at_limit = failure.code == Code.SESSION_LIMIT
+                raise ToolcellError(failure.message, failure.code, retryable=at_limit)
             report = wire.convert(failure.data, wire.RunReport)
             status, error_type = _KILL_CODES[failure.code]
             error: RunError | None = RunError(error_type, failure.message)
             delivered = delivery.Delivered(state=self._prepared.state)
+            if report.session_alive:  # The process will not offer them again.
+                delivered.files, delivered.images = self._delivered.files, self._delivered.images
         else:
             report, delivered = wire.convert(response.result, wire.RunReport), self._delivered
             if delivered.value is None and report.value:
@@ -223,6 +241,7 @@ class ClientRun:
             status = "error" if error else "completed"
             if delivered.state is None and error and self._prepared.options.get("keep_state"):
                 delivered.state = self._prepared.state  # The caller can go on from the last one.
+        self.session_alive = report.session_alive
         return Result(
             status=status,
             run_id=report.run_id,

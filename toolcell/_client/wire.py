@@ -16,7 +16,7 @@ from toolcell._errors import bad_server
 from toolcell._result import RunError, Usage
 from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.limits import MAX_COUNT, MAX_NAME_CHARS, MB
-from toolcell._shared.protocol import Code, Stream
+from toolcell._shared.protocol import Code, Stream, unpack_chunk
 from toolcell._shared.values import MAX_DEPTH
 
 T = TypeVar("T")
@@ -39,6 +39,12 @@ class ServerMessage(Struct, frozen=True):
     params: Raw = Raw()
     result: Raw = Raw()
     error: ErrorReply | None = None
+
+
+class ChunkMessage(ServerMessage, frozen=True):
+    """The response to a `read`, as a binary message."""
+
+    chunk: memoryview = memoryview(b"")
 
 
 class AdvertisedLimits(Struct, frozen=True):
@@ -80,6 +86,7 @@ class ServerInfo(Struct, frozen=True):
     policy: str
     limits: AdvertisedLimits
     packages: dict[str, str]
+    features: tuple[str, ...] = ("chunks", "state", "stream")
 
 
 class BlobHandle(Struct, frozen=True):
@@ -112,6 +119,12 @@ class OutputEvent(Struct, frozen=True):
     text: str
 
 
+class SessionEnding(Struct, frozen=True):
+    """The params of `session_ending`."""
+
+    reason: Annotated[Name, Meta(min_length=1)] = "drain"
+
+
 class DeliveryOffer(Struct, frozen=True):
     """The params of `deliver`."""
 
@@ -134,6 +147,7 @@ class RunReport(Struct, frozen=True):
     repr: str | None = None
     error: RunError | None = None
     usage: Usage = Usage()
+    session_alive: bool | None = None
 
 
 # What an error message calls a struct, where that is not the name of its class.
@@ -153,6 +167,8 @@ _decode = msgspec.json.Decoder(ServerMessage).decode
 
 
 def parse(data: bytes) -> ServerMessage:
+    if chunk := unpack_chunk(data):
+        return ChunkMessage(chunk[0], chunk=chunk[1])
     try:
         try:
             return _decode(data)

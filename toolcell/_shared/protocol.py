@@ -1,6 +1,7 @@
 """The constants of the wire protocol, which the server and the SDK must agree on."""
 
 import enum
+import struct
 from typing import Literal
 
 PROTOCOL = 1
@@ -8,11 +9,16 @@ WINDOW = 4  # How many `read` requests one side of a run may have pending.
 TOKEN_HEADER = "X-Toolcell-Token"  # For routers that strip `Authorization`.
 # The reason of a close that tells a client that an `execute` which crossed it never started.
 NO_RUN_IN_FLIGHT = "no run is in flight"
+# The reply to a `read` as a binary message: this mark, the request's id, and then the bytes.
+CHUNK_MARK = b"BLOB"
+CHUNK_HEADER = struct.Struct(">4sQ")
 
 Isolation = Literal["namespaces", "landlock"]
 Policy = Literal["strict", "standard", "full"]  # From the tightest to the loosest.
 ToolStyle = Literal["auto", "sync", "async"]
 Stream = Literal["stdout", "stderr"]
+SessionStep = Literal["start", "continue", "save", "end"]
+EndingReason = Literal["idle", "drain", "restart"]
 
 
 class Code(enum.IntEnum):
@@ -34,3 +40,16 @@ class Code(enum.IntEnum):
     TOOL_LIMIT = -32009
     NOT_STARTED = -32010
     INTERRUPTED = -32011
+    SESSION_LIMIT = -32012
+    NO_SESSION = -32013
+
+
+def pack_chunk(id: int, data: bytes | memoryview) -> bytes:
+    return CHUNK_HEADER.pack(CHUNK_MARK, id) + data
+
+
+def unpack_chunk(message: bytes) -> tuple[int, memoryview] | None:
+    """Return the id and the bytes, or None if the message is not a chunk."""
+    if not message.startswith(CHUNK_MARK) or len(message) < CHUNK_HEADER.size:
+        return None
+    return CHUNK_HEADER.unpack_from(message)[1], memoryview(message)[CHUNK_HEADER.size :]

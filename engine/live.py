@@ -1,0 +1,54 @@
+"""What only a session needs, for its settings, tasks and open files to live from step to step."""
+
+import asyncio
+import contextlib
+import contextvars
+import resource
+from collections.abc import Coroutine
+from typing import Any
+
+from engine import pristine
+from engine.state import closing
+
+
+class Live:
+    def __init__(self) -> None:
+        self.settings = pristine.Settings()  # As the last program left them.
+        self.open_files = closing.OpenFiles()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._task: asyncio.Task[object] | None = None
+        # The engine cannot close a session's files to make room, so it keeps some for itself.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft - closing.SPARE_DESCRIPTORS, hard))
+
+    def run(self, program: Coroutine[Any, Any, object]) -> None:
+        """Run a step on the session's one event loop. The tasks that it starts stay there."""
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        loop, context = self._loop, contextvars.copy_context()
+        asyncio.set_event_loop(loop)
+        task = self._task = loop.create_task(program, context=context)
+        try:
+            loop.run_until_complete(task)
+        finally:
+            self._task = None
+            if task.cancel():  # Another task has raised KeyboardInterrupt, or stopped the loop.
+                with contextlib.suppress(BaseException):
+                    loop.run_until_complete(task)
+            for variable, value in context.items():  # numpy and decimal keep settings there.
+                variable.set(value)
+
+    def cancel_step(self) -> bool:
+        """Return False if the step is not on the event loop."""
+        if self._loop and self._task:
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        return bool(self._task)
+
+    def has_tasks(self) -> bool:
+        return bool(self._loop and asyncio.all_tasks(self._loop))
+
+    def close(self) -> None:
+        """Cancel the tasks that are left, and finish the generators, as `asyncio.run` would."""
+        if (loop := self._loop) and not loop.is_closed():
+            with contextlib.suppress(BaseException), asyncio.Runner(loop_factory=lambda: loop):
+                pass

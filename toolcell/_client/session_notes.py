@@ -1,0 +1,43 @@
+"""What a model is told when a session's step is stopped, or its process is replaced."""
+
+from collections.abc import Mapping
+
+from toolcell._result import short_list
+
+INTERRUPTED = "The step was stopped, but the session lives on, with the changes made until then."
+
+
+def process_ended(*, has_save: bool, has_setup: bool, lost_steps: int) -> str:
+    """For the result of the step that ended it. `lost_steps` counts that step too."""
+    start = "The session's process was ended."
+    if not has_save:
+        fresh = "with only what the setup code defines" if has_setup else "with nothing defined"
+        return f"{start} Its variables and files are lost, and the next step starts {fresh}."
+    if lost_steps == 1:
+        return f"{start} Variables and files are as they were before this step."
+    return f"{start} Variables and files go back to the last save, {lost_steps} steps ago."
+
+
+def restarted(
+    cause: str, *, has_save: bool, has_setup: bool, lost_steps: int, dropped: Mapping[str, str]
+) -> str:
+    sentences = [f"The session was restarted before this step, because {cause}."]
+    if has_setup:
+        sentences.append("Its setup code ran again.")
+    if not has_save:
+        sentences.append("The variables and files of all earlier steps are lost.")
+        return " ".join(sentences)
+    steps = "step" if lost_steps == 1 else f"{lost_steps} steps"
+    sentences += [
+        f"Variables and files are from the last save: what the last {steps} changed is lost."
+        if lost_steps
+        else "Variables and files were restored from a save made after the last step.",
+        "Threads, tasks and settings inside modules were not kept.",
+        not_restored(dropped),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def not_restored(dropped: Mapping[str, str]) -> str:
+    named = [f"{name} ({why})" if why else name for name, why in dropped.items()]
+    return f"Not restored: {short_list(named)}." if named else ""

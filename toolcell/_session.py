@@ -1,0 +1,124 @@
+"""`Session` and `AsyncSession`: the blocking and the async interface to one `SessionCore`."""
+
+import contextlib
+import queue
+import weakref
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Self, TypeVar, Unpack
+
+from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_callbacks
+from toolcell._client.core import ClientCore, notice_closed_sockets
+from toolcell._client.options import Options
+from toolcell._client.session import SessionCore
+from toolcell._errors import ToolcellError
+from toolcell._result import Result
+from toolcell._shared.limits import LIMIT_NAMES
+from toolcell._tools.definition import definition
+from toolcell._tools.tool import Tools, tools_by_name
+
+T = TypeVar("T")
+
+_NOTE = (
+    "All runs share one live process, as in a notebook, so connections, open files and settings "
+    "carry over too. It is paused between runs. If it is ever restarted, the result says what was "
+    "lost."
+)
+
+
+class _SessionBase:
+    def __init__(self, sandbox: object, core: ClientCore, session: SessionCore) -> None:
+        """Use a sandbox's `session` method to make one."""
+        self._sandbox = sandbox  # It would close if it were garbage-collected.
+        self._core, self._session = core, session
+        weakref.finalize(self, session.abandon)
+
+    @property
+    def state_dropped(self) -> dict[str, str]:
+        """The names that the last save could not keep, each with the reason."""
+        return dict(self._session.state_dropped)
+
+    def _definition(self, tools: Tools | None, info: dict[str, Any]) -> dict[str, Any]:
+        options: dict[str, Any] = dict(self._session.jobs.options)
+        limits = info["limits"] | {name: options[name] for name in LIMIT_NAMES if name in options}
+        info = info | {"limits": limits, "policy": options.get("policy", info["policy"])}
+        listed = self._session.jobs.tools if tools is None else tools_by_name(tools).values()
+        return definition(listed, info, keep_state=True, notes=[_NOTE])
+
+
+class AsyncSession(_SessionBase):
+    """One confined process for many steps. `Session` is the same without `await`.
+
+    It starts at `async with`, at `await`, or else at its first step.
+    """
+
+    async def run(
+        self, code: str, tools: Tools | None = None, **options: Unpack[Options]
+    ) -> Result:
+        """Run one step. `tools` replaces the session's. Cancelling interrupts the step."""
+        await notice_closed_sockets()
+        callbacks = self._session.jobs.callbacks(options)
+        return await self._session.run(code, tools, options, callbacks)
+
+    async def save(self) -> bytes:
+        """Return the variables and files, for `state=` in any session or run."""
+        await notice_closed_sockets()
+        return await self._session.save(self._session.jobs.callbacks({}))
+
+    async def tool_definition(self, tools: Tools | None = None) -> dict[str, Any]:
+        """Return the `name`, `description` and `input_schema` of `run_python`, for a model."""
+        return self._definition(tools, await self._core.info())
+
+    async def close(self) -> Result | None:
+        """End the process. Return what its exit printed and wrote, if it was idle and alive."""
+        return await self._session.close(self._session.jobs.callbacks({}))
+
+    async def __aenter__(self) -> Self:
+        await notice_closed_sockets()
+        await self._session.start(self._session.jobs.callbacks({}))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+
+class Session(_SessionBase):
+    """One confined process for many steps. Any number of threads may take turns on it."""
+
+    def __init__(
+        self, sandbox: object, core: ClientCore, session: SessionCore, loops: BackgroundLoops
+    ) -> None:
+        super().__init__(sandbox, core, session)
+        self._loops = loops
+        self._wait(session.start, {})
+
+    def run(self, code: str, tools: Tools | None = None, **options: Unpack[Options]) -> Result:
+        """Run one step. `tools` replaces the session's. Ctrl-C interrupts the step."""
+        return self._wait(lambda queued: self._session.run(code, tools, options, queued), options)
+
+    def save(self) -> bytes:
+        """Return the variables and files, for `state=` in any session or run."""
+        return self._wait(self._session.save, {})
+
+    def tool_definition(self, tools: Tools | None = None) -> dict[str, Any]:
+        """Return the `name`, `description` and `input_schema` of `run_python`, for a model."""
+        return self._definition(tools, self._loops.wait(self._core.info, queue.SimpleQueue()))
+
+    def close(self) -> Result | None:
+        """End the process. Return what its exit printed and wrote, if it was idle and alive."""
+        with contextlib.suppress(ToolcellError):  # The sandbox is closed, and has ended it.
+            return self._wait(self._session.close, {})
+        return None
+
+    def _wait(self, work: Callable[[Options], Awaitable[T]], options: Options) -> T:
+        callbacks: CallbackQueue = queue.SimpleQueue()
+        queued = queue_callbacks(self._session.jobs.callbacks(options), callbacks)
+        return self._loops.wait(lambda: work(queued), callbacks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -38,7 +38,7 @@ async def _measure(
             servers[mode] = server = subjects.Server("--isolation", mode)
             stack.callback(server.close)
             clients[mode] = await stack.enter_async_context(subjects.raw_client(server.url))
-        echo_url = stack.enter_context(subjects.echo_server())
+        echo_url = stack.enter_context(subjects.bare_server("echo.py"))
         echo = await stack.enter_async_context(subjects.raw_client(echo_url))
         monty = stack.enter_context(pydantic_monty.Monty())
         for part in parts:

@@ -18,7 +18,7 @@ from toolcell import AsyncSandbox, Sandbox
 Subject = Callable[..., str | Awaitable[str]]
 
 SMALLEST = "print(1+1)"
-_IDLE_S = 0.05
+IDLE_S = 0.05
 _WARM_UP_TURNS = 3
 _CALLS = 500
 _GROUP_BY = """\
@@ -65,14 +65,14 @@ async def _awaited(result: str | Awaitable[str]) -> str:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _measure_in_turns(
+async def measure_in_turns(
     runners: Mapping[str, Subject], code: str, turns: int, expected_end: str
 ) -> dict[str, list[float]]:
     """Time `code` on each runner in turn, after a pause. Negative turns warm up, unrecorded."""
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for turn in range(-min(_WARM_UP_TURNS, turns), turns):
         for name, run in runners.items():
-            await asyncio.sleep(_IDLE_S)
+            await asyncio.sleep(IDLE_S)
             started = time.perf_counter()
             printed = await _awaited(run(code))
             elapsed_ms = (time.perf_counter() - started) * 1000
@@ -86,7 +86,7 @@ async def _measure_in_turns(
 async def smallest_program(setup: Setup) -> report.Samples:
     runners: dict[str, Subject] = {"echo": setup.echo.echo, **setup.toolcell, **setup.interpreters}
     runners |= {"CPython, new process": subjects.cpython, "spawn per run": subjects.spawn_per_run}
-    samples = await _measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
+    samples = await measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
     report.latencies("`print(1+1)` after 50 ms idle", samples, "echo")
     return samples
 
@@ -107,7 +107,7 @@ async def sdk(setup: Setup) -> None:
                 "`AsyncSandbox`": run_async,
                 "`Sandbox`": lambda code: box.run(code, [tool]).stdout,
             }
-            samples = await _measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
+            samples = await measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
     raw_ms = report.p50(samples["raw client"])
     report.table(
         f"What the SDK adds to that, in {mode} mode",
@@ -125,7 +125,7 @@ async def rehearsal(setup: Setup) -> None:
     with contextlib.closing(Server("--isolation", mode, script=script)) as server:
         async with subjects.raw_client(server.url) as without:
             runners: dict[str, Subject] = {"with": client.run, "without": without.run}
-            samples = await _measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
+            samples = await measure_in_turns(runners, SMALLEST, setup.count(200), "2\n")
     report.latencies(f"The same with and without the rehearsal, in {mode} mode", samples, "with")
 
 
@@ -142,7 +142,7 @@ async def tool_call(setup: Setup) -> None:
     samples: dict[str, list[float]] = {name: [] for name in runners}
     arrivals: list[float] = []
     for _, (name, run) in itertools.product(range(setup.count(20)), runners.items()):
-        await asyncio.sleep(_IDLE_S)
+        await asyncio.sleep(IDLE_S)
         arrivals.clear()
         code = f"for _ in range({_CALLS}):\n    tool()"
         await _awaited(run(code, lambda: arrivals.append(time.perf_counter())))
@@ -159,7 +159,7 @@ async def group_by(setup: Setup) -> None:
             stack.callback(server.close)
             client = await stack.enter_async_context(subjects.raw_client(server.url))
             runners[f"toolcell, {mode}"] = client.run
-        samples = await _measure_in_turns(runners, _GROUP_BY, setup.count(40), "50400\n")
+        samples = await measure_in_turns(runners, _GROUP_BY, setup.count(40), "50400\n")
     cold_ms = report.p50(samples["CPython, new process"])
     report.table(
         "A pandas group-by, with `--preload pandas`",
@@ -187,5 +187,5 @@ async def heavy_programs(setup: Setup) -> None:
             return f"{printed}\n"
 
         runners = {"CPython": cpython, **setup.toolcell, "Monty": setup.interpreters["Monty"]}
-        samples = await _measure_in_turns(runners, code, turns := setup.count(50), expected_end)
+        samples = await measure_in_turns(runners, code, turns := setup.count(50), expected_end)
         report.paired(title, samples | {"CPython": inside_ms[-turns:]}, "CPython")

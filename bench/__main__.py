@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pydantic_monty
 
-from bench import bounds, latency, load, report, subjects
+from bench import bounds, latency, load, report, sessions, subjects
 from toolcell._shared.protocol import Isolation
 
 _MODES = typing.get_args(Isolation)
@@ -23,6 +23,8 @@ _PARTS = {
     "throughput": load.throughput,
     "pandas": latency.group_by,
     "heavy": latency.heavy_programs,
+    "analysis": sessions.analysis,
+    "step": sessions.trivial_step,
     "footprint": load.footprint,
     "scaling": load.scaling,
     "bounds": bounds.client_costs,
@@ -56,7 +58,7 @@ async def _measure(
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw `smallest` to this file.")
 def main(parts: tuple[str, ...], modes: tuple[str, ...], effort: float, chart: Path | None) -> None:
     """Measure toolcell beside its baselines and alternatives: every part, or those named."""
-    packages = ("websockets", "pydantic-monty", "smolagents", "pandas")
+    packages = ("websockets", "pydantic-monty", "smolagents", "ipykernel", "pandas")
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}, "
         f"CPython {platform.python_version()},",

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pydantic_monty
 
-from bench import bounds, latency, load, report, sessions, subjects
+from bench import bounds, latency, load, report, sessions, subjects, transfer
 from toolcell._shared.protocol import Isolation
 
 _MODES = typing.get_args(Isolation)
@@ -25,6 +25,7 @@ _PARTS = {
     "heavy": latency.heavy_programs,
     "analysis": sessions.analysis,
     "step": sessions.trivial_step,
+    "transfer": transfer.large_file,
     "footprint": load.footprint,
     "scaling": load.scaling,
     "bounds": bounds.client_costs,

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from bench import report, subjects
 from bench.latency import IDLE_S, SMALLEST, Setup, Subject, measure_in_turns
-from toolcell import AsyncSandbox, Sandbox
+from toolcell import AsyncSandbox, AsyncSession, Sandbox, Session
 from toolcell._shared.limits import MB
 
 _Step = Callable[[str], Awaitable[str]]
@@ -90,7 +90,7 @@ async def _kernel() -> AsyncIterator[_Step]:
 async def _session(url: str, autosave: bool = False) -> AsyncIterator[_Step]:
     async with (
         AsyncSandbox(url, token=subjects.TOKEN) as box,
-        subjects.async_session(box, autosave) as session,
+        box.session(autosave=autosave) as session,
     ):
         yield functools.partial(_async_step, session)
 
@@ -109,11 +109,11 @@ async def _fresh_runs(url: str) -> AsyncIterator[_Step]:
         yield step
 
 
-def _sync_step(session: subjects.Session, code: str) -> str:
+def _sync_step(session: Session, code: str) -> str:
     return subjects.printed(session.run(code))
 
 
-async def _async_step(session: subjects.AsyncSession, code: str) -> str:
+async def _async_step(session: AsyncSession, code: str) -> str:
     return subjects.printed(await session.run(code))
 
 
@@ -173,10 +173,10 @@ async def _open_sessions(
     kernel = await stack.enter_async_context(subjects.kernel(files))
     await kernel.run(code)
     async_box = await stack.enter_async_context(AsyncSandbox(url, token=subjects.TOKEN))
-    async_session = await stack.enter_async_context(subjects.async_session(async_box))
+    async_session = await stack.enter_async_context(async_box.session())
     subjects.printed(await async_session.run(code, files=files))
     box = stack.enter_context(Sandbox(url, token=subjects.TOKEN))
-    session = stack.enter_context(subjects.session(box))
+    session = stack.enter_context(box.session())
     subjects.printed(session.run(code, files=files))
     return {
         _KERNEL: kernel.run,

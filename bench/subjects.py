@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any
 
 import psutil
 import pydantic_monty
@@ -22,7 +22,7 @@ from jupyter_client.manager import AsyncKernelManager
 from smolagents.local_python_executor import LocalPythonExecutor
 from websockets.asyncio.client import ClientConnection, connect
 
-from toolcell import AsyncSandbox, Result, Sandbox
+from toolcell import Result
 
 Tool = Callable[[], object]
 
@@ -156,31 +156,9 @@ async def _wait_for_kernel(client: AsyncKernelClient) -> None:
                 return
 
 
-class Session(Protocol):
-    """What the benchmark needs of a session."""
-
-    def run(self, code: str, **options: Any) -> Result: ...
-
-
-class AsyncSession(Protocol):
-    """What the benchmark needs of an async session."""
-
-    async def run(self, code: str, **options: Any) -> Result: ...
-
-
-def session(box: Sandbox) -> contextlib.AbstractContextManager[Session]:
-    return cast(Any, box).session()  # type: ignore[no-any-return]
-
-
-def async_session(
-    box: AsyncSandbox, autosave: bool = False
-) -> contextlib.AbstractAsyncContextManager[AsyncSession]:
-    return cast(Any, box).session(autosave=autosave)  # type: ignore[no-any-return]
-
-
 def printed(result: Result) -> str:
     """Return what a run or a step printed, after checking that it succeeded and lost nothing."""
-    assert result.ok and not result.state_dropped, result.text()
+    assert result.ok and not result.state_dropped and not result.restarted, result.text()
     return result.stdout
 
 

@@ -11,7 +11,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from bench import report, subjects
 from bench.bare_files import BLOCK, BLOCK_BYTES, BLOCKS, TAIL_BYTES
 from bench.latency import IDLE_S, SMALLEST, Setup
-from toolcell import AsyncSandbox
+from toolcell import AsyncSandbox, AsyncSession
 
 _BARE = "bare WebSocket"
 _NAME = "large.bin"
@@ -63,7 +63,7 @@ class _BareRoute:
 
 
 class _ToolcellRoute:
-    def __init__(self, runner: AsyncSandbox | subjects.AsyncSession) -> None:
+    def __init__(self, runner: AsyncSandbox | AsyncSession) -> None:
         self._runner = runner
 
     async def clear(self) -> None:
@@ -107,7 +107,7 @@ async def large_file(setup: Setup) -> None:
             servers[mode] = server = subjects.Server("--isolation", mode)
             stack.callback(server.close)
             box = await stack.enter_async_context(AsyncSandbox(server.url, token=subjects.TOKEN))
-            session = await stack.enter_async_context(subjects.async_session(box))
+            session = await stack.enter_async_context(box.session())
             for kind, runner in ("fresh run", box), ("session step", session):
                 subjects.printed(await runner.run(SMALLEST))
                 routes[f"{kind}, {mode}"] = _ToolcellRoute(runner)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from engine import originals
+from engine.interrupts import INTERRUPTS
 from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
 
 _CAPACITY = STDOUT_BUFFER_BYTES - STDOUT_HEADER_BYTES
@@ -106,6 +107,7 @@ class _SharedBuffer(io.BufferedIOBase):
             self._length[0] = 0  # First, so that a kill cannot double the text.
             _write_all(1, held)
             _write_all(1, more)
+        INTERRUPTS.check()  # A program that floods its pipe is nearly always in here.
 
 
 class _Stdout(io.TextIOWrapper):

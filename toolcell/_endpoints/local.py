@@ -28,7 +28,7 @@ _STOP_TIMEOUT_S = 10
 _INHERITED_VARIABLES = frozenset(
     f"TOOLCELL_{name}"
     for name in (
-        *("ISOLATION", "POLICY", "PRELOAD", "MAX_RUNS"),
+        *("ISOLATION", "POLICY", "PRELOAD", "MAX_RUNS", "MAX_SESSIONS", "SESSION_IDLE_S"),
         *("MAX_VALUE_MB", "MAX_STATE_MB", "WORKSPACE_MB"),
         *map(str.upper, LIMIT_NAMES),
     )

@@ -39,6 +39,11 @@ class Decoder:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def missing_bytes(self) -> int:
+        """Return how much of the body that has begun is still to come."""
+        header = _HEADER.match(self._buffer)
+        return header.end() + int(header[1]) - len(self._buffer) if header else 0
+
     def next_body(self) -> bytes | None:
         """Return the next whole body, or None until more bytes are fed."""
         header = _HEADER.match(self._buffer)
@@ -58,7 +63,7 @@ class Decoder:
 def read_blocking(source: socket.socket, decoder: Decoder) -> bytes | None:
     """Return the next body, or None once the peer has closed, even in mid-frame."""
     while (body := decoder.next_body()) is None:
-        if not (data := source.recv(_READ_BYTES)):
+        if not (data := source.recv(max(_READ_BYTES, decoder.missing_bytes()))):
             return None
         decoder.feed(data)
     return body

@@ -21,6 +21,7 @@ from broker.identity import Identity
 from broker.logs import log
 from broker.settings import Settings, StartupError, parse
 from jail import libc
+from toolcell._shared import allocator
 
 
 async def serve(settings: Settings) -> None:
@@ -97,6 +98,7 @@ def main() -> int:
     libc.prctl(libc.PR_SET_DUMPABLE, 0)  # No process of our uid may read the token or the programs.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allocator.keep_freed_chunks()
     if os.getpid() == 1:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the orphans for us.
     try:

@@ -89,19 +89,25 @@ def serve(
     namespace = Namespace(link, workspace.root)
     live = Live() if job.session else None
     workspace.changes = Changes() if live else None
+
+    def run(job: jsonrpc.Job) -> bytes:
+        if live:
+            INTERRUPTS.begin_step()
+        return Step(job, link, workspace, namespace, live).run()
+
     is_streaming = False
     while True:
         if job.stream != is_streaming:
             is_streaming = job.stream
             with contextlib.suppress(ValueError, OSError):  # An earlier step has closed it.
                 streams.stdout.reconfigure(line_buffering=is_streaming)
-        if live:
-            INTERRUPTS.begin_step()
-        response = Step(job, link, workspace, namespace, live).run()
+        response = run(job)
         if job.session in (None, "end"):
             break
-        with streams.buffer.held():  # The broker discards what reaches it between steps.
-            job = _parse_job(link.exchange(response))
+        # What threads print from here on is for the next step. Nobody would see it before then.
+        with streams.buffer.held():
+            while (job := _parse_job(link.exchange(response))).session == "save":
+                response = run(job)
     with link.lock:  # Never released, so that nothing follows the response.
         link.send(response)
         latch().acquire()

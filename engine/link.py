@@ -19,6 +19,7 @@ import framing
 import jsonrpc
 from engine import originals
 from jsonrpc import Blob, Response, Sizes
+from toolcell._shared import allocator
 from toolcell._shared.protocol import WINDOW, pack_chunk
 
 # Returns exactly that many of a blob's next bytes, or None to leave the `read` unanswered.
@@ -162,6 +163,7 @@ class Link:
 
     def offer(self, size: int, reader: BlobReader) -> Blob:
         """Let the broker read `size` bytes from `reader`, until the blob is withdrawn."""
+        self._prepare_for(size)
         blob = Blob(next(self._ids), size)
         self._offers[blob.id] = reader
         return blob
@@ -187,11 +189,16 @@ class Link:
         self, blob: Blob, writer: BlobWriter, on_end: Callable[[Exception | None], None]
     ) -> None:
         """Start what `fetch` does, without waiting. The caller holds `lock`."""
+        self._prepare_for(blob.size)
         if blob.size:
             self._downloads.append(_Download(blob, writer, on_end))
             self._fill_window()
         else:
             on_end(None)
+
+    def _prepare_for(self, blob_bytes: int) -> None:
+        if blob_bytes > WINDOW * self.sizes.chunk_bytes:
+            allocator.keep_freed_chunks()
 
     def _fill_window(self) -> None:
         while self._downloads and len(self._window) < WINDOW:

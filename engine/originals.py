@@ -7,10 +7,12 @@ program.
 """
 
 import atexit
+import fcntl
 import gc
 import io
 import os
 import resource
+import select
 import signal
 import sys
 import threading
@@ -19,8 +21,11 @@ import time
 open_file = io.open
 open_descriptor = os.open
 chmod = os.chmod
+control_file = fcntl.fcntl
+fstat = os.fstat
 listdir = os.listdir
 mkdir = os.mkdir
+poll = select.poll
 scandir = os.scandir
 stat = os.stat
 statvfs = os.statvfs
@@ -34,6 +39,7 @@ get_objects = gc.get_objects
 getitimer = signal.getitimer
 getprofile = sys.getprofile
 getrecursionlimit = sys.getrecursionlimit
+getrlimit = resource.getrlimit
 getrusage = resource.getrusage
 gettrace = sys.gettrace
 monotonic = time.monotonic

@@ -24,6 +24,7 @@ from engine.namespace import Namespace
 from engine.program import Program
 from engine.state import closing, modules, saving, workspace
 from engine.state.restoring import Restorer
+from engine.state.unpacking import Unpacker
 from jsonrpc import Blob, Job, ProgramError
 from toolcell._shared import names
 from toolcell._shared.decoding import DECODE_ERRORS
@@ -96,13 +97,17 @@ class Step:
         if job.chunks and not INTERRUPTS.requested:  # Otherwise its files come with the next step.
             large = data is not None and len(data) > sizes.message_bytes // 16
             has_state = job.keep_state or self._unrestored
-            if large or images or has_state or not self._workspace.is_empty():
+            if large or images or has_state or self._may_have_files():
                 with pristine.modules():
                     self._deliver(data if large else None, images)
-            elif self._workspace.changes:
-                self._workspace.changes.replace({})
             data = None if large else data
         return outcome.response(data, text, self._error, sizes.message_bytes)
+
+    def _may_have_files(self) -> bool:
+        """A quick look, which spares most steps the cost of `pristine.modules`."""
+        if not self._live:
+            return not self._workspace.is_empty()
+        return not self._workspace.is_as_returned() or bool(closing.writable_files())
 
     def _render(self, value: object) -> outcome.Rendered:
         sizes = self._link.sizes
@@ -144,7 +149,7 @@ class Step:
             for name, kept in restored.sources.items():
                 source.register_lines(name, kept.text)
         if job.files_blob:
-            unpacker = workspace.Unpacker(self._workspace, job.files_blob.size)
+            unpacker = Unpacker(self._workspace, job.files_blob.size)
             self._link.fetch(job.files_blob, unpacker.feed)
             # Imports by the state have cached a listing of the workspace. Python would notice the
             # new files only by the folder's time, which may not have changed within one tick.

@@ -22,7 +22,7 @@ _maps: dict[int, weakref.WeakSet[object]] = {}  # By inode.
 
 def note_map(descriptor: int, mapping: object) -> None:
     """Record that the program can write to a file through `mapping`."""
-    _maps.setdefault(os.fstat(descriptor).st_ino, weakref.WeakSet()).add(mapping)
+    _maps.setdefault(originals.fstat(descriptor).st_ino, weakref.WeakSet()).add(mapping)
 
 
 class Version(NamedTuple):
@@ -46,6 +46,10 @@ class Changes:
 
     def is_known(self, name: str, version: Version) -> bool:
         return self._known.get(name) == version
+
+    def is_all(self, versions: dict[str, Version]) -> bool:
+        """Whether these are the very files that the client has."""
+        return not _maps and versions == self._known
 
     def is_unchanged(self, name: str, version: Version, checksum: Callable[[], int]) -> bool:
         if version.inode in _maps:

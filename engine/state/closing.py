@@ -5,20 +5,20 @@ Between the steps of a session they are only flushed.
 
 import contextlib
 import errno
-import fcntl
 import gc
 import io
 import os
-import resource
-import select
 import stat
 import sys
 import weakref
 from collections.abc import Mapping
+from fcntl import F_GETFL
+from resource import RLIMIT_NOFILE
+from select import POLLNVAL, POLLOUT
 from tempfile import _TemporaryFileWrapper
 from typing import Any
 
-from engine import budget, output
+from engine import budget, originals, output
 from engine.budget import Budget, OutOfTimeError
 
 _FIRST_DESCRIPTOR = 4  # After the standard streams and the broker's socket.
@@ -40,7 +40,7 @@ class OpenFiles:
         self._inodes: dict[int, int] = {}  # By descriptor, when the files were found.
 
     def flush(self, allowance: Budget) -> None:
-        if not (inodes := _writable_files()):
+        if not (inodes := writable_files()):
             return
         if inodes != self._inodes or any(_descriptor(each()) < 0 for each in self._files):
             with contextlib.suppress(MemoryError, OutOfTimeError):
@@ -52,17 +52,17 @@ class OpenFiles:
                 file.flush()  # type: ignore[union-attr]
 
 
-def _writable_files() -> dict[int, int]:
+def writable_files() -> dict[int, int]:
     """Return their inodes by descriptor. One `poll` is much quicker than trying each number."""
-    poller = select.poll()
+    poller = originals.poll()
     for descriptor in _descriptors():
-        poller.register(descriptor, select.POLLOUT)
+        poller.register(descriptor, POLLOUT)
     inodes = {}
     for descriptor, events in poller.poll(0):
-        if not events & select.POLLNVAL:
+        if not events & POLLNVAL:
             with contextlib.suppress(OSError):  # A thread has closed it.
-                status = os.fstat(descriptor)
-                is_writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+                status = originals.fstat(descriptor)
+                is_writable = originals.control_file(descriptor, F_GETFL) & os.O_ACCMODE
                 if is_writable and stat.S_ISREG(status.st_mode):
                     inodes[descriptor] = status.st_ino
     return inodes
@@ -112,7 +112,7 @@ def _not_closed(error: BaseException) -> OSError:
 
 
 def _descriptors() -> range:
-    return range(_FIRST_DESCRIPTOR, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    return range(_FIRST_DESCRIPTOR, originals.getrlimit(RLIMIT_NOFILE)[0])
 
 
 def _mode(descriptor: int) -> int:

@@ -18,7 +18,8 @@ from engine.state.format import Manifest, StateError
 from engine.state.loading import Loader
 from engine.state.pickles import Needs
 from engine.state.scope import Scope
-from engine.state.workspace import FileWriter, Workspace
+from engine.state.unpacking import FileWriter
+from engine.state.workspace import Workspace
 from toolcell._shared.limits import MB
 
 _LARGE_BYTES = 64 * MB  # Such a variable may not fit if loading it makes a copy.

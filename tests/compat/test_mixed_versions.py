@@ -7,7 +7,8 @@ import pytest
 
 from tests.compat import scenarios
 from tests.compat.releases import CHECKOUT, RELEASES, unpack
-from tests.harness import ROOT
+from tests.harness import ROOT, TOKEN
+from toolcell import Sandbox, ToolcellError
 
 FLAGS = ("--max-message-bytes", 65536, "--max-runs", 1, "--policy", "full")
 SCENARIOS = [name for name in vars(scenarios) if name.startswith("check_")]
@@ -44,6 +45,17 @@ def test_state_saved_today_opens_on_a_released_server(old_server, new_server, tm
     """A rolling upgrade needs this, since replicas of both versions then serve side by side."""
     CHECKOUT.run("scenarios.py", "save_state", new_server.url, tmp_path / "result")
     CHECKOUT.run("scenarios.py", "open_state", old_server.url, tmp_path / "result")
+
+
+def test_state_moves_between_a_released_server_and_a_session(old_server, new_server):
+    with Sandbox(old_server.url, token=TOKEN) as old, Sandbox(new_server.url, token=TOKEN) as new:
+        with new.session(state=old.run("def f(): return x", keep_state=True).state) as session:
+            session.run("x = 1; open('a', 'w').write('2')")
+            saved = session.save()
+        assert old.run("[f(), open('a').read()]", state=saved).value == [1, "2"]
+        if "sessions" not in old.info().get("features", []):
+            with pytest.raises(ToolcellError, match="has no sessions"):
+                old.session()
 
 
 def test_released_server_runs_none_of_todays_code(release, old_server):

@@ -113,7 +113,7 @@ def test_output_value_and_images_are_one_steps(session):
     assert session.run("f").images == first.images
 
 
-def test_nothing_that_a_thread_prints_is_lost_or_repeated_between_steps(session):
+def test_nothing_that_a_thread_prints_is_lost_or_repeated_between_steps(box):
     start = """
 import threading
 def count():
@@ -121,7 +121,8 @@ def count():
 (thread := threading.Thread(target=count)).start()
 """
     steps = [start, *["pass"] * 10, "thread.join()"]
-    printed = "".join(session.run(code).stdout for code in steps)
+    with box.session(autosave=True) as session:
+        printed = "".join(session.run(code).stdout for code in steps)
     assert printed.split() == [str(n) for n in range(30_000)]
 
 

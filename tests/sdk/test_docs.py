@@ -17,7 +17,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", ["docs/sdk.md", "docs/sessions.md", "docs/tools.md"])
 def test_samples_print_their_comments(python, page):
     code = "\n".join(blocks(page, "python"))
-    expected = re.findall(r"^(?:print\(.*  )?# (.*)", code, re.MULTILINE)
+    expected = re.findall(r"^(?: *print\(.*  )?# (.*)", code, re.MULTILINE)
     assert expected
     assert python(code).splitlines() == expected
 

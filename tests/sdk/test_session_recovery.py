@@ -205,13 +205,13 @@ def test_every_session_keeps_its_variables_while_both_replicas_are_replaced(bala
 
     def step_until_done(caller):
         with box.session([pay], setup=f"import time; caller, step = {caller}, 0") as session:
-            for step in itertools.count(1):
-                is_last = done.is_set()
+            step, is_last = 0, False
+            while not is_last:
+                step, is_last = step + 1, done.is_set()
                 result = session.run("step += 1; pay(caller, step); time.sleep(0.02); step")
                 assert result.value == step, result.text()
                 restarts[caller] += result.restarted
-                if is_last:
-                    return step
+        return step
 
     with (
         Sandbox(front.url, token=TOKEN) as box,

@@ -90,7 +90,7 @@ def test_options_of_the_session_are_the_defaults_of_its_steps(box):
 
 
 def test_bad_request_leaves_the_session_as_it_was(box):
-    with pytest.raises(TypeError, match="session.*autosafe"):
+    with pytest.raises(TypeError, match=r"session.*autosafe"):
         box.session(autosafe=True)
     with box.session() as session:
         session.run("x = 1")

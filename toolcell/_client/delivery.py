@@ -5,6 +5,7 @@ The server relays these without looking inside them, so each is bounded and chec
 
 import dataclasses
 import functools
+import io
 from typing import Any
 
 from toolcell._client import wire
@@ -30,6 +31,44 @@ class Delivered:
         self.errors.append(f"the run's {name} did not come back: {cause}")
 
 
+class _FileReceiver:
+    """Unpacks an archive as it arrives, so that no file is held twice."""
+
+    def __init__(self, archive_bytes: int) -> None:
+        self.files: dict[str, bytes] = {}
+        self._archive_bytes = archive_bytes
+        self._head = bytearray()
+        self._entries: list[tuple[str, int]] | None = None  # Those to come, the next one last.
+        self._file = io.BytesIO()
+
+    async def write(self, chunk: bytes | memoryview) -> None:
+        view = memoryview(chunk)
+        if self._entries is None:
+            self._head += view
+            enough = min(self._archive_bytes, archive.MAX_INDEX_BYTES)
+            if b"\n" not in bytes(view) and len(self._head) < enough:
+                return
+            entries, start = await in_thread(archive.read_index, self._head, self._archive_bytes)
+            self._entries, view = entries[::-1], memoryview(self._head)[start:]
+        while self._entries:
+            name, size = self._entries[-1]
+            view = view[self._file.write(view[: size - self._file.tell()]) :]
+            if self._file.tell() < size:
+                return
+            self.files[name], self._file = self._file.getvalue(), io.BytesIO()
+            self._entries.pop()
+
+
+async def _fetch_files(
+    blobs: BlobTransfers, blob: wire.BlobHandle, limit_bytes: int, flag: str
+) -> dict[str, bytes]:
+    if not blob.size:
+        return archive.unpack(b"")  # It has no chunk in which to find the fault.
+    receiver = _FileReceiver(blob.size)
+    await blobs.stream(blob, limit_bytes, flag, receiver.write)
+    return receiver.files
+
+
 async def fetch(
     offer: wire.DeliveryOffer,
     blobs: BlobTransfers,
@@ -45,13 +84,17 @@ async def fetch(
     images_limit = limits.value_bytes + archive.MAX_INDEX_BYTES, "--max-value-mb"
     for name, limit, unpack in (
         ("value", value_limit, functools.partial(_unpack_value, max_decoded_bytes)),
-        ("files", files_limit, archive.unpack),
+        ("files", files_limit, None),
         ("images", images_limit, functools.partial(_unpack_images, delivered.notes)),
         ("state", limits.state_limit, bytes),
     ):
         if blob := getattr(offer, name):
             try:
-                setattr(delivered, name, await in_thread(unpack, await blobs.fetch(blob, *limit)))
+                if unpack is None:
+                    delivered.files = await _fetch_files(blobs, blob, *limit)
+                else:
+                    data = await blobs.fetch(blob, *limit)
+                    setattr(delivered, name, await in_thread(unpack, data))
             except (TransferError, ValueError) as error:
                 delivered.note_lost(name, error)
     return delivered

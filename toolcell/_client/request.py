@@ -41,7 +41,8 @@ class PreparedRun:
         if not isinstance(self.state, bytes | None):
             raise bad_request("state must be the bytes of an earlier Result.state")
         self._code = code
-        self._inputs = self._files = b""
+        self._inputs = b""
+        self._files: list[bytes] = []  # An archive, in parts.
         self.loaded = not (options.get("inputs") or options.get("files"))
 
     def load(self, limits: wire.AdvertisedLimits) -> None:
@@ -86,7 +87,7 @@ class PreparedRun:
                 raise _too_large("the state is", max_bytes / MB, flag)
             params["state_blob"] = blobs.offer(self.state)
         if self._files:
-            params["files_blob"] = blobs.offer(self._files)
+            params["files_blob"] = blobs.offer(*self._files)
         if self._inputs:
             # The server adds to the message before an executor gets it, so leave plenty of room.
             if len(self._inputs) + len(self._code) <= limits.chunk_bytes // 4:
@@ -119,7 +120,7 @@ def _too_large(subject: str, limit_mb: float, flag: str) -> ToolcellError:
     return bad_request(f"{subject} over the server's limit of {limit_mb:g} MB ({flag})")
 
 
-def _pack_files(files: Mapping[str, FileContent], limits: wire.AdvertisedLimits) -> bytes:
+def _pack_files(files: Mapping[str, FileContent], limits: wire.AdvertisedLimits) -> list[bytes]:
     if not all(isinstance(name, str) for name in files):
         raise bad_request("files must map names, as str, to bytes, text or a Path")
     contents, room = {}, limits.workspace_bytes
@@ -131,7 +132,7 @@ def _pack_files(files: Mapping[str, FileContent], limits: wire.AdvertisedLimits)
                 raise _too_large("the files are", limits.workspace_mb, "--workspace-mb")
             contents[name] = data
             room -= len(data)
-        return archive.pack(contents)
+        return archive.parts(contents)
     except (OSError, ValueError) as error:
         raise bad_request(f"a file cannot be sent: {error}") from None
 

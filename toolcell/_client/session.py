@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import contextvars
 import os
-import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -18,34 +17,14 @@ from toolcell._client.invoke import StartTask
 from toolcell._client.options import Options
 from toolcell._client.pool import ConnectionPool
 from toolcell._client.session_jobs import SessionJobs
-from toolcell._client.session_process import SessionProcess
+from toolcell._client.session_process import Retries, SessionProcess
 from toolcell._errors import ToolcellError
 from toolcell._result import Result
 from toolcell._tools.tool import Tools
 
-_RETRY_PAUSE_S = 0.1
 _STOPPED = ("timeout", "cancelled", "tool_limit")
 _ENDING_CAUSES = {"idle": "it had been idle for a long time"}
 _SERVER_RESTARTED = "the server was restarted"
-
-
-class _Retries:
-    """For a job that the server has refused, because it is busy or the session must move."""
-
-    def __init__(self, retry_s: float) -> None:
-        self._retry_s = retry_s
-        self._deadline: float | None = None
-
-    async def pause_or_raise(self, error: BaseException, process: SessionProcess) -> None:
-        if not (isinstance(error, ToolcellError) and error.retryable):
-            raise error
-        is_first = self._deadline is None
-        self._deadline = self._deadline or time.monotonic() + self._retry_s
-        if is_first and (process.lost or process.connection.session_ending):
-            return
-        if time.monotonic() >= self._deadline:
-            raise error
-        await asyncio.sleep(_RETRY_PAUSE_S)
 
 
 class SessionCore:
@@ -94,7 +73,7 @@ class SessionCore:
 
         async def work(nested: bool) -> Result:
             async with self._turn():
-                retries = _Retries(self._core.settings.retry_s)
+                retries = Retries(self._core.settings.retry_s)
                 while True:
                     await self._do_housekeeping()
                     process = await self._live_process(callbacks, nested)
@@ -102,7 +81,7 @@ class SessionCore:
                         result = await process.execute(job, "continue", self._start_task)
                     except BaseException as error:
                         if process.may_have_run:
-                            self._count_step(process, stopped=not isinstance(error, ToolcellError))
+                            self._count_step(process, stopped=True)
                         await retries.pause_or_raise(error, process)
                     else:
                         return self._finish_step(process, result, job.options)
@@ -248,7 +227,7 @@ class SessionCore:
         return process
 
     async def _save(self, process: SessionProcess, callbacks: Options) -> bytes:
-        job, retries = self.jobs.save(callbacks), _Retries(self._core.settings.retry_s)
+        job, retries = self.jobs.save(callbacks), Retries(self._core.settings.retry_s)
         while True:
             try:
                 result = await process.execute(job, "save", self._start_task)

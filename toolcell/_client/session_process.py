@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from typing import Self
 
@@ -17,6 +18,7 @@ from toolcell._shared.protocol import Code, SessionStep
 
 # A session that was closed a moment ago may still hold its place, and another replica may have one.
 _AT_LIMIT_PAUSES_S = (0.02, 0.1)
+_RETRY_PAUSE_S = 0.1
 
 
 class SessionProcess:
@@ -97,3 +99,22 @@ class SessionProcess:
             if os.getpid() == self._pid:  # A forked child leaves its parent's connection alone.
                 with contextlib.suppress(RuntimeError):  # Its event loop has closed.
                     self.pool.let_go(self.connection)
+
+
+class Retries:
+    """For a job that the server has refused, because it is busy or the session must move."""
+
+    def __init__(self, retry_s: float) -> None:
+        self._retry_s = retry_s
+        self._deadline: float | None = None
+
+    async def pause_or_raise(self, error: BaseException, process: SessionProcess) -> None:
+        if not (isinstance(error, ToolcellError) and error.retryable):
+            raise error
+        is_first = self._deadline is None
+        self._deadline = self._deadline or time.monotonic() + self._retry_s
+        if is_first and (process.lost or process.connection.session_ending):
+            return
+        if time.monotonic() >= self._deadline:
+            raise error
+        await asyncio.sleep(_RETRY_PAUSE_S)

@@ -70,8 +70,12 @@ def read_index(head: bytes | bytearray, archive_bytes: int) -> tuple[list[tuple[
     return entries, start
 
 
+def parts(files: Mapping[str, bytes]) -> list[bytes]:
+    return [index((name, len(data)) for name, data in files.items()), *files.values()]
+
+
 def pack(files: Mapping[str, bytes]) -> bytes:
-    return b"".join([index((name, len(data)) for name, data in files.items()), *files.values()])
+    return b"".join(parts(files))
 
 
 def unpack(data: bytes | bytearray) -> dict[str, bytes]:

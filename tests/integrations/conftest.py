@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from mcp import Client
 
+from tests.compat.releases import RELEASES, unpack
 from tests.harness import PATIENCE_S, TOKEN
 from tests.integrations.hosts import Host, write_config
 from toolcell import AsyncSandbox
@@ -15,6 +16,21 @@ from toolcell._cli.mcp.upstream import Timeouts
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def release_without_sessions(tmp_path_factory):
+    return unpack(RELEASES[0], tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session", params=["released", "at_its_limit"])
+def sessionless(request, servers, release_without_sessions):
+    """A server that grants no session."""
+    if request.param == "released":
+        with release_without_sessions.server() as server:
+            yield server
+    else:
+        yield servers("--max-sessions", 0)
 
 
 @pytest.fixture

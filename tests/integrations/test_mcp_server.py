@@ -39,8 +39,9 @@ async def test_failed_program_is_an_error_with_its_output_and_keeps_its_variable
 async def test_killed_program_leaves_the_earlier_state_and_says_so(gateway):
     async with gateway() as host:
         await host.text("n = 1")
-        assert "as they were before this run" in await host.error("n = 2\nimport os; os._exit(9)")
-        assert await host.text("n") == "1"
+        assert "as they were before this step" in await host.error("n = 2\nimport os; os._exit(9)")
+        note, value = (await host.text("n")).splitlines()
+        assert "restarted" in note and value == "1"
 
 
 async def test_concurrent_calls_lose_no_update(gateway):
@@ -57,7 +58,8 @@ async def test_cancelled_call_frees_the_session(gateway, tmp_path):
         stuck = asyncio.create_task(host.call(f"n = 2\nup_hang(mark={str(mark)!r})"))
         await asyncio.to_thread(until, mark.exists)
         stuck.cancel()
-        assert await host.text("n") == "1"
+        note, value = (await host.text("n")).splitlines()
+        assert "restarted" in note and value == "1"
 
 
 async def test_plots_come_back_as_images_up_to_a_limit(gateway, monkeypatch):

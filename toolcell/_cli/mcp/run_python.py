@@ -1,10 +1,11 @@
 """`run_python`, the one tool that `toolcell mcp` offers to its host.
 
-State passes from each call to the next. Calls take turns, so each sees what the last one left.
+Calls take turns in one session, so each sees what the last one left. The first call starts it.
 """
 
 import asyncio
 import base64
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +20,16 @@ from toolcell._client.workers import in_thread
 from toolcell._shared import png
 from toolcell._shared.limits import MB
 from toolcell._tools.definition import definition
+from toolcell.integrations._conversation import Conversation
 
 _MAX_IMAGES = 10
 _MAX_IMAGE_BYTES = 3 * MB  # Model APIs refuse much larger images, and the text with them.
 _MAX_IMAGE_SIDE_PIXELS = 8000  # Likewise.
 _MAX_UNSAVED_LISTED = 20
+_SESSION_NOTE = (
+    "Runs share one live process, as in a notebook, so connections, open files and settings carry "
+    "over too, unless a result says that they were lost."
+)
 _RESET_SCHEMA = {
     "type": "boolean",
     "description": "Forget the variables and files of earlier runs before this one.",
@@ -49,7 +55,7 @@ class RunPython:
 
     def __init__(self, box: AsyncSandbox, catalog: asyncio.Task[Catalog], folders: Folders) -> None:
         self._box, self._catalog, self._folders = box, catalog, folders
-        self._state: bytes | None = None
+        self._conversation = Conversation(box)
         self._lock = asyncio.Lock()
 
     async def list_tools(self, _: object, __: object) -> types.ListToolsResult:
@@ -59,7 +65,8 @@ class RunPython:
             info = await self._box.info()
         except ToolcellError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
-        tool = definition(catalog.tools, info, keep_state=True, notes=self._notes(catalog))
+        notes = [_SESSION_NOTE] if info["limits"].get("max_sessions") else []
+        tool = definition(catalog.tools, info, keep_state=True, notes=notes + self._notes(catalog))
         tool["input_schema"]["properties"]["reset"] = _RESET_SCHEMA
         return types.ListToolsResult(tools=[types.Tool(**tool)])
 
@@ -90,27 +97,30 @@ class RunPython:
         async with self._lock:
             return await self._run(arguments)
 
+    async def close(self) -> None:
+        await self._end_session(is_idle=not self._lock.locked())
+
+    async def _end_session(self, *, is_idle: bool) -> None:
+        """Forget all runs. What an idle process writes as it exits still reaches `--out`."""
+        ended, self._conversation = self._conversation, Conversation(self._box)
+        if is_idle and self._folders.out:
+            with contextlib.suppress(ToolcellError):
+                await ended.save()  # Closing in the middle of an autosave would skip the exit.
+        if result := await ended.close():
+            await self._save_files(result)
+
     async def _run(self, arguments: _RunPythonArguments) -> types.CallToolResult:
         tools = (await asyncio.shield(self._catalog)).tools
         if arguments.reset:
-            self._state = None
+            await self._end_session(is_idle=True)
         try:
-            result = await self._box.run(arguments.code, tools, state=self._state, keep_state=True)
+            result = await self._conversation.run(arguments.code, tools)
         except ToolcellError as error:
             cut_off = Result(
                 status="crashed", stdout=f"The sandbox failed: {error}", calls=error.calls
             )
             return _reply([cut_off.text()], ok=False)
-        lines = [result.text()]
-        if result.state == self._state:
-            lines.append("Variables and files are as they were before this run.")
-        self._state = result.state
-        if self._folders.out and result.files:
-            refused = await in_thread(host_files.save, self._folders.out, result.files)
-            lines.append(f"Files saved in {self._folders.out}: {len(result.files) - len(refused)}")
-            lines += [f"Not saved: {n!r:.200}: {why:.200}" for n, why in refused.items()][
-                :_MAX_UNSAVED_LISTED
-            ]
+        lines = [result.text(), *await self._save_files(result)]
         images = [image for image in result.images if _can_be_shown(image)][:_MAX_IMAGES]
         if left_out := len(result.images) - len(images):
             lines.append(
@@ -118,6 +128,15 @@ class RunPython:
                 f"of {_MAX_IMAGE_BYTES // MB} MB and {_MAX_IMAGE_SIDE_PIXELS} pixels a side each."
             )
         return _reply(lines, result.ok, images)
+
+    async def _save_files(self, result: Result) -> list[str]:
+        """Save the result's files in `--out`, and return what to tell the model."""
+        if not ((out := self._folders.out) and result.files):
+            return []
+        refused = await in_thread(host_files.save, out, result.files)
+        unsaved = [f"Not saved: {name!r:.200}: {why:.200}" for name, why in refused.items()]
+        saved = f"Files saved in {out}: {len(result.files) - len(refused)}"
+        return [saved, *unsaved[:_MAX_UNSAVED_LISTED]]
 
 
 def _can_be_shown(image: bytes) -> bool:

@@ -24,7 +24,7 @@ from toolcell._cli.mcp.upstream import Timeouts
 async def open_server(
     box: AsyncSandbox, config: UpstreamConfigs, timeouts: Timeouts, folders: Folders
 ) -> AsyncIterator[Server[Any]]:
-    """Yield a server that has no transport yet. On exit, stop every upstream that it started."""
+    """Yield a server that has no transport yet. On exit, end its session and its upstreams."""
     async with anyio.create_task_group() as upstreams:
         catalog = asyncio.create_task(discover(config, timeouts, upstreams))
         handlers = RunPython(box, catalog, folders)
@@ -37,7 +37,10 @@ async def open_server(
             )
         finally:
             catalog.cancel()
-            upstreams.cancel_scope.cancel()
+            try:
+                await handlers.close()
+            finally:
+                upstreams.cancel_scope.cancel()
 
 
 async def serve(

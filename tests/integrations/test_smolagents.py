@@ -9,6 +9,7 @@ import psutil
 import pytest
 from hypothesis import example, given, strategies
 from smolagents import ChatMessage, CodeAgent, FinalAnswerTool, LogLevel, MessageRole, Model, tool
+from smolagents.local_python_executor import InterpreterError
 from smolagents.memory import ActionStep
 
 from tests.harness import TOKEN
@@ -239,12 +240,20 @@ def test_last_expression_is_the_steps_output(box, code, output):
     assert ToolcellExecutor(box)(code).output == output
 
 
+def logs_after_losing_a_generator(box):
+    executor = ToolcellExecutor(box)
+    logs = executor("numbers = (n for n in [1])").logs
+    with pytest.raises(InterpreterError):
+        executor("import os; os._exit(9)")
+    return logs + executor("1").logs
+
+
 def test_variable_that_cannot_be_kept_is_named_in_the_logs(box):
-    assert "numbers" in ToolcellExecutor(box)("numbers = (n for n in [1])").logs
+    assert "numbers" in logs_after_losing_a_generator(box)
 
 
 def test_logs_say_why_a_variable_cannot_be_kept(box):
-    assert "generator" in ToolcellExecutor(box)("numbers = (n for n in [1])").logs
+    assert "generator" in logs_after_losing_a_generator(box)
 
 
 def test_long_logs_are_cut_as_smolagents_cuts_them(box):

@@ -3,6 +3,9 @@
 Only the model's code enters the sandbox. Tools and managed agents run in this process, on checked
 arguments. The final answer is recorded here too, so nothing that the code does afterwards can
 change it. Pickles go into the sandbox, and nothing that comes out is unpickled.
+
+Steps share one session. What the executor itself defines there is saved before the model's next
+step, so it is back after a restart.
 """
 
 import contextlib
@@ -12,11 +15,13 @@ import keyword
 import pickle
 import re
 import unicodedata
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
 from toolcell import Result, Sandbox, Tool, ToolcellError
 from toolcell.integrations import _png, _smolagents_guest
+from toolcell.integrations._conversation import Conversation, blocking
 from toolcell.integrations._extras import needs_extra
 
 with needs_extra("smolagents"):
@@ -40,6 +45,7 @@ _IMAGE_TYPES = ("any", "object", "image", "audio")
 _INVALID_PARAMS = -32602  # The `code` of a `ToolcellError` for a bad request.
 # The repr of a container that ends in `...`. Its value is large, and is not worth decoding.
 _ABRIDGED = re.compile(r"[\[{(].*\.\.\.[\]})]+", re.DOTALL)
+_DEFINED_NAME = re.compile(r"\b(?:def|class)\s+(\w+)")
 _UNPICKLE = """
 try:
     {name} = __import__("pickle").loads(__import__("base64").b64decode({name}))
@@ -64,22 +70,30 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self.state = {"_print_outputs": ""}  # Where the agent looks for logs after an error.
         self._sandbox = sandbox or Sandbox.local()
         self._owns_sandbox = sandbox is None
-        self._saved_state: bytes | None = None
+        self._conversation = Conversation(self._sandbox)
+        self._agent_tools: dict[str, Any] = {}
         self._tools: list[Tool] = []
         self._wrapped: set[str] = set()  # The tools that need `_toolcell_wrap` in the sandbox.
-        self._to_restore: list[str] = []  # The tools that a variable may be hiding.
+        self._to_restore: set[str] = set()  # The tools that a variable may be hiding.
+        self._may_answer = {_FINAL_ANSWER}  # And the model's functions that may lead to it.
         self._answers: list[object] = []
-        self._running = False
+        self._unshown_logs = ""  # From our own code's steps, for the model's next.
+        self._running = self._has_run = False
 
     def send_tools(self, tools: dict[str, Any]) -> None:
         """Offer the agent's tools and managed agents as functions."""
         self._check_idle()
+        if not self._has_run:
+            # A session reloads its saves with the tools that it began with, and the agent sends
+            # its variables first.
+            blocking(self._conversation.suspend(None))
         self._images = ImageBudget(self._max_image_pixels)  # The agent sends them for each run.
+        self._agent_tools = dict(tools)
         self._tools = [self._wrap_tool(name, tool) for name, tool in tools.items()]
+        self._to_restore |= {*tools, *self._wrapped}  # A withdrawn tool's wrapper must go too.
         self._wrapped = {
             name for name, tool in tools.items() if name == _FINAL_ANSWER or _may_carry_images(tool)
         }
-        self._to_restore = list(tools)
 
     def send_variables(self, variables: dict[str, Any]) -> None:
         """Define each as a copy, or as its JSON form if the sandbox does not have its class."""
@@ -92,33 +106,46 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
                     self._run_setup("", {name: value})
                 except ToolcellError as error:
                     raise _bad_request(f"{name} cannot enter the sandbox: {error}") from None
+        dropped = blocking(self._conversation.save()) if values else {}
+        if name := next((name for name in values if name in dropped), ""):
+            raise _bad_request(f"{name} cannot be kept in the sandbox: {dropped[name]}")
 
     def __call__(self, code_action: str) -> CodeOutput:
         """Run one step. If it fails, raise InterpreterError and leave its logs in `state`."""
         self._check_idle()
         self.state["_print_outputs"] = ""
+        self._restore_tools()
         self._answers = []
         self._images.start_step()
-        self._restore_tools()
-        self._running = True
+        if not self._may_answer.isdisjoint(re.findall(r"\w+", code_action)):
+            # The step may assign to that name, or leave a thread or a task that will call it.
+            self._to_restore |= self._wrapped & {_FINAL_ANSWER}
+            self._may_answer.update(_DEFINED_NAME.findall(code_action))
+        self._running = self._has_run = True
         try:
             result = self._run(code_action)
         finally:
             self._running = False
-        state_unchanged, self._saved_state = result.state == self._saved_state, result.state
-        if _FINAL_ANSWER in code_action:  # The step may have assigned to that name.
-            self._to_restore = list(self._wrapped & {_FINAL_ANSWER})
-        logs = self.state["_print_outputs"] = _logs(result)
+        failed = not result.ok and not self._answers
+        logs, self._unshown_logs = self._unshown_logs + _logs(result, with_note=not failed), ""
+        logs = self.state["_print_outputs"] = truncate_content(logs, DEFAULT_MAX_LEN_OUTPUT)
+        if failed:
+            failure = dataclasses.replace(result, stdout="", stderr="", state_dropped=[])
+            raise InterpreterError(failure.text())
         if self._answers:
             return CodeOutput(self._answers[0], logs, is_final_answer=True)
-        if not result.ok:
-            raise InterpreterError(_failure_text(result, state_unchanged))
         return CodeOutput(_output(result), logs, is_final_answer=False)
 
     def cleanup(self) -> None:
-        """Stop the sandbox, if this executor started it."""
-        if self._owns_sandbox:
-            self._sandbox.close()
+        """End the session, and stop the sandbox if this executor started it.
+
+        With a shared sandbox, a later step goes on from the session's last save.
+        """
+        if not self._owns_sandbox:
+            blocking(self._conversation.suspend("the agent had closed it"))
+            return
+        with contextlib.closing(self._sandbox):
+            blocking(self._conversation.close())
 
     def _check_idle(self) -> None:
         if self._running:
@@ -128,21 +155,14 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             )
 
     def _run(self, code: str, inputs: dict[str, object] | None = None) -> Result:
-        return self._sandbox.run(
-            code,
-            self._tools,
-            inputs=inputs,
-            state=self._saved_state,
-            keep_state=True,
-            tool_style="sync",
-        )
+        return blocking(self._conversation.run(code, self._tools, inputs=inputs, tool_style="sync"))
 
     def _run_setup(self, code: str, inputs: dict[str, object] | None = None) -> Result:
         """Run our own code apart from any step, so that a step's line numbers stay the model's."""
         result = self._run(code, inputs)
-        if not result.ok or result.state_dropped:
+        self._unshown_logs += _logs(result, with_note=True)
+        if not result.ok:
             raise _bad_request(result.text())
-        self._saved_state = result.state
         return result
 
     def _send_pickled(self, values: dict[str, object]) -> list[str]:
@@ -159,35 +179,41 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
     def _restore_tools(self) -> None:
         if not self._to_restore:
             return
-        lines = [inspect.getsource(_smolagents_guest)]
-        for tool in self._to_restore:
+        lines = [inspect.getsource(_smolagents_guest), "await _toolcell_mark_leftovers()"]
+        for tool in sorted(self._to_restore):
             name = _python_name(tool)
             # Deleting the variable brings back the tool that it hid.
             lines += [f"{name} = None", f"del {name}"]
             if tool in self._wrapped:
-                lines.append(f"{name} = _toolcell_wrap({name}, {name == _FINAL_ANSWER})")
-        self._run_setup("\n".join([*lines, "del _toolcell_wrap"]))
-        self._to_restore = []
+                lines.append(f"{name} = _toolcell_wrap({name!r}, {name == _FINAL_ANSWER})")
+        self._run_setup("\n".join([*lines, "del _toolcell_wrap, _toolcell_mark_leftovers"]))
+        with contextlib.suppress(ToolcellError):  # Then the next step tries again.
+            blocking(self._conversation.save())
+            self._to_restore = set()
 
     def _wrap_tool(self, name: str, tool: Any) -> Tool:
-        inputs = {
-            key: member | {"type": "any"} if member["type"] in _IMAGE_TYPES else member
-            for key, member in tool.inputs.items()
-        }
+        # An open session keeps its tools alive. If they kept the executor alive, one that is never
+        # cleaned up would hold its place on the server.
+        executor = weakref.proxy(self)
 
         def call(**args: Any) -> Any:
-            answers = self._answers  # A call that outlives its step must not answer the next.
-            if answers:
-                raise RuntimeError("the final answer has already been given")
-            args = self._images.unpack(args)
-            validate_tool_arguments(SimpleNamespace(inputs=inputs), args)
-            result = tool(**args)
-            if name == _FINAL_ANSWER:
-                answers.append(result)
-                return None
-            return pack_image(_unwrap_agent_type(result))
+            return executor._call_tool(name, args)
 
-        return Tool(name, call, _schema(inputs), tool.description)
+        return Tool(name, call, _schema(_inputs(tool)), tool.description)
+
+    def _call_tool(self, name: str, args: dict[str, Any]) -> object:
+        answers = self._answers  # A call that outlives its step must not answer the next.
+        if name == _FINAL_ANSWER and not self._running:
+            raise RuntimeError("the step that could give the final answer has ended")
+        if answers:
+            raise RuntimeError("the final answer has already been given")
+        tool, args = self._agent_tools[name], self._images.unpack(args)
+        validate_tool_arguments(SimpleNamespace(inputs=_inputs(tool)), args)
+        result = tool(**args)
+        if name == _FINAL_ANSWER:
+            answers.append(result)
+            return None
+        return pack_image(_unwrap_agent_type(result))
 
 
 def _bad_request(message: str) -> ToolcellError:
@@ -201,6 +227,13 @@ def _python_name(name: str) -> str:
     if keyword.iskeyword(word):
         return f"{word}_"
     return word if word.isidentifier() else f"_{word}"
+
+
+def _inputs(tool: Any) -> dict[str, Any]:
+    return {
+        key: member | {"type": "any"} if member["type"] in _IMAGE_TYPES else member
+        for key, member in tool.inputs.items()
+    }
 
 
 def _schema(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -221,18 +254,13 @@ def _unwrap_agent_type(value: Any) -> object:
     return value.to_raw() if isinstance(value, AgentType) else value
 
 
-def _logs(result: Result) -> str:
+def _logs(result: Result, *, with_note: bool) -> str:
     logs = result.stdout + result.stderr
     if result.state_dropped:
         names, reasons = result.state_dropped, result.state_dropped_reasons
         note = Result(status="completed", state_dropped=names, state_dropped_reasons=reasons)
         logs += note.text() + "\n"
-    return str(truncate_content(logs, DEFAULT_MAX_LEN_OUTPUT))
-
-
-def _failure_text(result: Result, state_unchanged: bool) -> str:
-    text = dataclasses.replace(result, stdout="", stderr="", state_dropped=[]).text()
-    return f"{text}\nVariables are as they were before this step." if state_unchanged else text
+    return f"{result.session_note}\n{logs}" if with_note and result.session_note else logs
 
 
 def _output(result: Result) -> object:

@@ -2,9 +2,12 @@
 
 A file is a series of binary messages, and then a text message. To "in", which ends a file from the
 client, it answers with the file's size and last bytes. To "out", it answers with a file.
+On the path /discard it only counts what it receives. On any other it gathers the file, as a server
+that has a use for it must.
 """
 
 import asyncio
+import io
 import random
 import sys
 
@@ -17,13 +20,17 @@ TAIL_BYTES = 16
 
 
 async def handle(connection: ServerConnection) -> None:
-    size, tail = 0, b""
+    assert connection.request
+    gathers = connection.request.path != "/discard"
+    size, tail, content = 0, b"", io.BytesIO()
     async for message in connection:
         if isinstance(message, bytes):
             size, tail = size + len(message), message[-TAIL_BYTES:]
+            if gathers:
+                content.write(message)
         elif message == "in":
             await connection.send(f"{size} {tail.hex()}\n")
-            size, tail = 0, b""
+            size, tail, content = 0, b"", io.BytesIO()
         else:
             for _ in range(BLOCKS):
                 await connection.send(BLOCK)

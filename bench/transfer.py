@@ -14,6 +14,7 @@ from bench.latency import IDLE_S, SMALLEST, Setup
 from toolcell import AsyncSandbox, AsyncSession
 
 _BARE = "bare WebSocket"
+_DISCARDING = "bare WebSocket, to a server that discards it"
 _NAME = "large.bin"
 _DESCRIBE = f"""\
 with open({_NAME!r}, 'rb') as file:
@@ -46,7 +47,7 @@ class _BareRoute:
         self._connection = connection
 
     async def clear(self) -> None:
-        """The server keeps nothing."""
+        """The server keeps no file."""
 
     async def send(self, content: bytes) -> str:
         for start in range(0, len(content), BLOCK_BYTES):
@@ -100,8 +101,10 @@ async def large_file(setup: Setup) -> None:
     content = BLOCK * BLOCKS
     async with contextlib.AsyncExitStack() as stack:
         bare_url = stack.enter_context(subjects.bare_server("bare_files.py"))
-        bare = await stack.enter_async_context(connect(bare_url, compression=None, proxy=None))
-        routes: dict[str, _Route] = {_BARE: _BareRoute(bare)}
+        routes: dict[str, _Route] = {}
+        for name, path in (_BARE, "/"), (_DISCARDING, "/discard"):
+            bare = connect(bare_url + path, compression=None, proxy=None)
+            routes[name] = _BareRoute(await stack.enter_async_context(bare))
         servers, before_mb = {}, {}
         for mode in setup.servers:
             servers[mode] = server = subjects.Server("--isolation", mode)
@@ -123,6 +126,7 @@ async def large_file(setup: Setup) -> None:
                     out_ms[name].append(fetched_ms)
         after_mb = {mode: server.peak_mb() for mode, server in servers.items()}
 
+    del out_ms[_DISCARDING]  # It sends as the other does.
     report.paired(f"A file of {BLOCKS} MB, in", in_ms, _BARE)
     report.paired(f"A file of {BLOCKS} MB, out", out_ms, _BARE)
     report.table(

@@ -18,7 +18,7 @@ from toolcell._shared.archive import MAX_INDEX_BYTES
 from toolcell._shared.limits import LIMIT_NAMES, MB, Limits
 from toolcell._shared.protocol import Isolation, Policy
 
-_CHUNK_BYTES = 256 * 1024
+_CHUNK_BYTES = 512 * 1024
 _VALUE_MB = 64
 
 

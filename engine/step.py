@@ -107,7 +107,9 @@ class Step:
         """A quick look, which spares most steps the cost of `pristine.modules`."""
         if not self._live:
             return not self._workspace.is_empty()
-        return not self._workspace.is_as_returned() or bool(closing.writable_files())
+        if not self._workspace.is_as_returned():
+            return True
+        return not self._workspace.is_empty() and bool(closing.writable_files())
 
     def _render(self, value: object) -> outcome.Rendered:
         sizes = self._link.sizes

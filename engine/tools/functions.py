@@ -44,14 +44,22 @@ class Toolbox:
         self.asynchronous = False
         self.unawaited: dict[object, tuple[str, int | None]] = {}
         self.filename = ""
+        self._known: dict[str, ToolFunction] = {}  # With those of earlier jobs, and of state.
         self._calls = calls
         self._main_thread = threading.get_ident()
 
     def set_tools(self, specs: Sequence[ToolSpec]) -> None:
-        self.functions = {names.identifier(spec.name): ToolFunction(self, spec) for spec in specs}
+        """A function that a program still holds follows the new tool of its name."""
+        self.functions = {}
+        for spec in specs:
+            function = self.find(spec.name)
+            function.follow(spec)
+            self.functions[names.identifier(spec.name)] = function
 
     def find(self, name: str) -> "ToolFunction":
-        return self.functions.get(names.identifier(name)) or ToolFunction(self, ToolSpec(name))
+        if (identifier := names.identifier(name)) not in self._known:
+            self._known[identifier] = ToolFunction(self, ToolSpec(name))
+        return self._known[identifier]
 
     def call_tool(self, tool: object = None, args: object = None, /, **keywords: object) -> Any:
         """Call a tool by name: `call_tool("add", {"a": 1, "b": 2})`.
@@ -139,10 +147,12 @@ class ToolFunction:
 
     def __init__(self, toolbox: Toolbox, spec: ToolSpec) -> None:
         self._toolbox = toolbox
-        self.spec = spec
-        self.schema = spec.input_schema or {}
         self.__name__ = self.__qualname__ = names.identifier(spec.name)
-        self.__doc__, self.__module__ = spec.description, "__main__"
+        self.__module__ = "__main__"
+        self.follow(spec)
+
+    def follow(self, spec: ToolSpec) -> None:
+        self.spec, self.schema, self.__doc__ = spec, spec.input_schema or {}, spec.description
 
     def __repr__(self) -> str:
         return f"<tool {self.usage()}>"

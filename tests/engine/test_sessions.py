@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.harness import PATIENCE_S, TOKEN
+from tests.harness import PATIENCE_S, TOKEN, until
 from toolcell import Sandbox
 
 
@@ -143,6 +143,26 @@ def test_each_step_has_its_own_tools_and_policy(session):
     assert value(session, "[add(1, 2), kept(1, 2), divmod(7, 2)]") == [3, 3, [3, 1]]
     assert session.run("import os", policy="strict").error.type == "ImportError"
     assert value(session, "import os; add(1, 1)") == 2
+
+
+def test_saved_reference_to_a_steps_tool_follows_that_tool_after_a_restart(box):
+    with box.session(autosave=True) as session:
+        value(session, "kept = add", tools=[add])
+        session.run("import os; os._exit(1)")
+        assert session.run("kept(1, 2)", [add]).value == 3
+
+
+def test_exit_work_happens_even_if_an_autosave_is_under_way(box):
+    code = """
+import atexit, time; atexit.register(print, 'bye')
+class Slow:
+    def __reduce__(self): time.sleep(60)
+slow = Slow()
+"""
+    session = box.session(autosave=True)
+    session.run(code)
+    until(session._session._lock.locked)
+    assert session.close().stdout == "bye\n"
 
 
 def test_forgotten_await_is_an_error_of_its_own_step_only(session):

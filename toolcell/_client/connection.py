@@ -29,7 +29,7 @@ from toolcell._client import wire
 from toolcell._client.endpoint import Address
 from toolcell._errors import ConnectionLostError, ToolcellError, TryAgainError, bad_server
 from toolcell._shared.limits import MB
-from toolcell._shared.protocol import CHUNK_MARK, NO_RUN_IN_FLIGHT, PROTOCOL
+from toolcell._shared.protocol import CHUNK_MARK, NO_RUN_IN_FLIGHT, PROTOCOL, Code
 
 _TIMEOUT_S = 30  # For a handshake, a pong, or space in the write buffer.
 _PING_INTERVAL_S = 20
@@ -97,7 +97,8 @@ class SandboxConnection:
 
     def require(self, feature: str) -> None:
         if feature not in self.info.features:
-            raise ToolcellError(f"this server has no {feature}: upgrade toolcell on the server")
+            message = f"this server has no {feature}: upgrade toolcell on the server"
+            raise ToolcellError(message, Code.METHOD_NOT_FOUND.value)
 
     @property
     def is_open(self) -> bool:

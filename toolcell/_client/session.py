@@ -152,8 +152,8 @@ class SessionCore:
             )
         async with self._lock:
             try:
-                if (listener := self._listener) and listener.cancel():
-                    await asyncio.wait([listener])
+                if self._listener:  # It ends before any task that starts from now on can read.
+                    self._listener.cancel()
                 self._check_open()
                 yield
             except ToolcellError as error:
@@ -164,9 +164,7 @@ class SessionCore:
                 raise
             finally:
                 self._listener = None
-                if (process := self._current()) and self.closed:
-                    process.drop("the session was closed")
-                elif process:
+                if (process := self._current()) and not self.closed:
                     self._listener = _start_task(self._listen(process))
 
     def _check_open(self) -> None:
@@ -223,7 +221,9 @@ class SessionCore:
         for result in process.results:
             self._not_restored |= _dropped(result)
         process.results.clear()
-        self._check_open()
+        if self.closed:
+            process.drop("the session was closed")
+            raise _closed_error()
         return process
 
     async def _save(self, process: SessionProcess, callbacks: Options) -> bytes:

@@ -14,8 +14,7 @@ from toolcell import AsyncSandbox, AsyncSession, Result, Sandbox, Session, Tool,
 
 T = TypeVar("T")
 
-_SESSION_LIMIT = -32012
-_NO_SESSIONS = "this server has no sessions"
+_REFUSALS = (-32012, -32601)  # The server has its limit of sessions, or is too old for any.
 _MAX_NAMES_LISTED = 20
 _MAX_NAME_CHARS = 200
 
@@ -48,7 +47,7 @@ class Conversation:
         await _outcome(self._session.save())
         return self._session.state_dropped
 
-    async def suspend(self, cause: str | None) -> None:
+    async def suspend(self, cause: str) -> None:
         """End the session but keep its save. `cause` tells the model why, after "because"."""
         if (session := self._session) and self._session_has_run:
             lost = "What the latest steps changed may be lost. "
@@ -56,12 +55,11 @@ class Conversation:
                 with contextlib.suppress(ToolcellError):
                     self._state, lost = await _outcome(session.save()), warning
                     break
-            if cause:
-                self._note = (
-                    f"The session was restarted before this step, because {cause}. {lost}"
-                    "Threads, tasks and settings inside modules were not kept."
-                    f"{_not_restored(session.state_dropped)}"
-                )
+            self._note = (
+                f"The session was restarted before this step, because {cause}. {lost}"
+                "Threads, tasks and settings inside modules were not kept."
+                f"{_not_restored(session.state_dropped)}"
+            )
         await self.close()
 
     async def close(self) -> Result | None:
@@ -82,7 +80,7 @@ class Conversation:
             )
             result: Result = await _outcome(self._session.run(code, tools, **options))
         except ToolcellError as error:
-            if error.code != _SESSION_LIMIT and not str(error).startswith(_NO_SESSIONS):
+            if error.code not in _REFUSALS:
                 raise
             await self.suspend("its process had ended, and the server now refuses a live session")
             self._session_was_refused = True

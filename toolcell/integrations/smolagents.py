@@ -78,15 +78,11 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self._may_answer = {_FINAL_ANSWER}  # And the model's functions that may lead to it.
         self._answers: list[object] = []
         self._unshown_logs = ""  # From our own code's steps, for the model's next.
-        self._running = self._has_run = False
+        self._running = False
 
     def send_tools(self, tools: dict[str, Any]) -> None:
         """Offer the agent's tools and managed agents as functions."""
         self._check_idle()
-        if not self._has_run:
-            # A session reloads its saves with the tools that it began with, and the agent sends
-            # its variables first.
-            blocking(self._conversation.suspend(None))
         self._images = ImageBudget(self._max_image_pixels)  # The agent sends them for each run.
         self._agent_tools = dict(tools)
         self._tools = [self._wrap_tool(name, tool) for name, tool in tools.items()]
@@ -121,7 +117,7 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             # The step may assign to that name, or leave a thread or a task that will call it.
             self._to_restore |= self._wrapped & {_FINAL_ANSWER}
             self._may_answer.update(_DEFINED_NAME.findall(code_action))
-        self._running = self._has_run = True
+        self._running = True
         try:
             result = self._run(code_action)
         finally:

@@ -5,7 +5,6 @@ Calls take turns in one session, so each sees what the last one left. The first 
 
 import asyncio
 import base64
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,22 +96,16 @@ class RunPython:
         async with self._lock:
             return await self._run(arguments)
 
-    async def close(self) -> None:
-        await self._end_session(is_idle=not self._lock.locked())
-
-    async def _end_session(self, *, is_idle: bool) -> None:
+    async def end_session(self) -> None:
         """Forget all runs. What an idle process writes as it exits still reaches `--out`."""
         ended, self._conversation = self._conversation, Conversation(self._box)
-        if is_idle and self._folders.out:
-            with contextlib.suppress(ToolcellError):
-                await ended.save()  # Closing in the middle of an autosave would skip the exit.
         if result := await ended.close():
             await self._save_files(result)
 
     async def _run(self, arguments: _RunPythonArguments) -> types.CallToolResult:
         tools = (await asyncio.shield(self._catalog)).tools
         if arguments.reset:
-            await self._end_session(is_idle=True)
+            await self.end_session()
         try:
             result = await self._conversation.run(arguments.code, tools)
         except ToolcellError as error:

@@ -38,7 +38,7 @@ async def open_server(
         finally:
             catalog.cancel()
             try:
-                await handlers.close()
+                await handlers.end_session()
             finally:
                 upstreams.cancel_scope.cancel()
 

@@ -8,6 +8,8 @@ Each line may import from the lines below it, and never from one above:
     namespace        the variables, builtins and tools that a process keeps
     live             what a session keeps besides
     delivery         the blobs that a finished program leaves
+    leftovers        stops the tasks and threads of a session's step that has failed
+    reloading        imports a session's own modules again when they change
     compat           every patch to Python or a library
     state            the workspace's files, and saved variables
     tools            tools as Python functions

@@ -10,7 +10,10 @@ import collections
 import contextlib
 import dataclasses
 import io
+import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 
 import msgspec
 
@@ -23,6 +26,7 @@ from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
 Reply = jsonrpc.Failure | msgspec.Raw | bytearray  # An error, or the result as JSON.
 
 _ENVELOPE_BYTES = 512  # Around a call's name and arguments, here and in the broker's copy.
+_REFUSED = jsonrpc.Failure(message="The call was not made: the step that started it has failed.")
 
 
 class CallsClosedError(RuntimeError):
@@ -35,6 +39,7 @@ class _QueuedCall:
     args: bytes
     on_reply: Callable[[Reply], object]
     cancelled: bool = False
+    thread: int = dataclasses.field(default_factory=_thread.get_ident)
 
 
 class CallQueue:
@@ -49,6 +54,7 @@ class CallQueue:
         self._closed = True
         self._closed_by = _thread.get_ident()  # The thread that goes on with the engine's work.
         self._on_finish: Callable[[], object] | None = None
+        self._refused: dict[int, FrameType] = {}
 
     def _inline_bytes(self, tool: str) -> int:
         """Return how large arguments may be before they must travel as a blob."""
@@ -112,6 +118,22 @@ class CallQueue:
             if unsent := self._unsent + len(self._waiting):
                 output.note(f"{unsent} tool calls were cancelled while waiting, and did not run.")
 
+    def refuse(self, work: dict[int, FrameType]) -> None:
+        """Fail the calls that these threads have queued, and any that they make in these frames."""
+        with self._link.lock:
+            self._refused |= work
+            queued = list(self._waiting)
+            self._waiting.clear()
+            for call in queued:
+                if call.thread in work:
+                    call.on_reply(_REFUSED)
+                else:
+                    self._waiting.append(call)
+
+    def count_waiting(self) -> int:
+        with self._link.lock:
+            return sum(not call.cancelled for call in self._waiting)
+
     def pause(self) -> None:
         """Send no more in this step, and wait for the replies that a thread or a task expects."""
         done = latch()
@@ -131,6 +153,11 @@ class CallQueue:
         if self._closed and self._closed_by == _thread.get_ident():  # It would wait for ever.
             raise CallsClosedError("a tool cannot be called after the program has ended")
         with self._link.lock:
+            if refused := self._refused.get(call.thread):
+                if any(frame is refused for frame, _ in traceback.walk_stack(sys._getframe())):
+                    call.on_reply(_REFUSED)
+                    return
+                del self._refused[call.thread]
             self._waiting.append(call)
             self._send_waiting()
 

@@ -97,6 +97,9 @@ def serve(
 
     is_streaming = False
     while True:
+        if live and output.need_replacing(after_failure=live.last_step_failed):
+            streams, is_streaming = output.open_streams(stdout_buffer), False
+            hooks.replace_streams(moments.ExecutorStart(workspace.root, streams))
         if job.stream != is_streaming:
             is_streaming = job.stream
             with contextlib.suppress(ValueError, OSError):  # An earlier step has closed it.

@@ -7,7 +7,9 @@ import resource
 from collections.abc import Coroutine
 from typing import Any
 
-from engine import pristine
+from engine import output, pristine
+from engine.calls import CallQueue
+from engine.leftovers import Leftovers
 from engine.state import closing
 
 
@@ -17,9 +19,30 @@ class Live:
         self.open_files = closing.OpenFiles()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._task: asyncio.Task[object] | None = None
+        self.last_step_failed = False
+        self._leftovers = Leftovers(None)
         # The engine cannot close a session's files to make room, so it keeps some for itself.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft - closing.SPARE_DESCRIPTORS, hard))
+
+    def begin_step(self) -> None:
+        self._leftovers = Leftovers(self._loop)
+
+    def end_step(self, calls: CallQueue, *, failed: bool, has_tools: bool) -> None:
+        """Stop what a failed step has left running. Say so if another has left work for tools."""
+        self.last_step_failed = failed
+        if failed:
+            self._leftovers.stop(self._loop, calls)
+        calls.pause()
+        if has_tools and not failed and (tasks := self._leftovers.tasks(self._loop)):
+            output.note(
+                f"Tasks that this step has left running: {len(tasks)}. They go on, with any tool "
+                "calls, in the next step that uses `await`."
+            )
+        if waiting := calls.count_waiting():
+            output.note(
+                f"Tool calls that are waiting, and will be made in the next step: {waiting}."
+            )
 
     def run(self, program: Coroutine[Any, Any, object]) -> None:
         """Run a step on the session's one event loop. The tasks that it starts stay there."""

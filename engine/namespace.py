@@ -10,6 +10,7 @@ from engine.calls import CallQueue
 from engine.compat import moments, patches
 from engine.language import policy, source
 from engine.link import Link
+from engine.reloading import Reloader
 from engine.state import saving
 from engine.state.scope import Scope
 from engine.tools.functions import Toolbox, ToolError, ToolFunction
@@ -32,6 +33,7 @@ class Namespace:
         self.unsaved_texts: list[str] = []  # The programs since the last save.
         self._submodules: set[str] = set()
         self._initial = dict(self.names)
+        self._reloader: Reloader | None = None
         self._configured: tuple[Policy, Sequence[ToolSpec]] | None = None
         self._builtins: dict[str, object] = {}
         self._hidden_builtins: dict[str, object] = {}  # By the tools of the same names.
@@ -50,12 +52,20 @@ class Namespace:
         # Tools are builtins too, so that `del` brings back one that a variable has hidden.
         builtins.update(functions, call_tool=self.call_tool, ToolError=ToolError)
         builtins[source.RESULT] = self.results
+        if job.session:
+            self._reloader = self._reloader or Reloader(self._workspace)
+            builtins["__import__"] = self._reloader.wrap(module.__import__)
         for name, function in functions.items():
             self.names.setdefault(name, function)
         self.names["__builtins__"] = self._initial["__builtins__"] = module
         patches.apply(
             moments.JOB, moments.JobStart(self._workspace, job.policy, self._main, module)
         )
+
+    def note_new_modules(self) -> None:
+        """Call this before a session's step can edit the files that they came from."""
+        if self._reloader:
+            self._reloader.note_new_modules()
 
     def _remove_tools(self) -> None:
         for name in self.toolbox.functions:

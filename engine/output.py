@@ -40,6 +40,7 @@ class _SharedBuffer(io.BufferedIOBase):
         self._length = memoryview(memory)[:STDOUT_HEADER_BYTES].cast("I")
         self._memory = memory
         self._lock = threading.RLock()  # Keeps flushes in order. A signal handler may print.
+        self._kept: list[bytes] | None = None  # Set within `held`.
 
     def fileno(self) -> int:
         return 1
@@ -95,18 +96,27 @@ class _SharedBuffer(io.BufferedIOBase):
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Flush, and have what other threads print stay in this process until the block ends."""
+        """Flush, and have what is printed stay in this process until the block ends."""
         with self._lock:
             with contextlib.suppress(OSError):  # The program has closed the descriptor.
                 self._spill(b"")
+            kept = self._kept = []
+        try:
             yield
+        finally:
+            with self._lock, contextlib.suppress(OSError):
+                self._kept = None
+                _write_all(1, b"".join(kept))
 
     def _spill(self, more: bytes) -> None:
         with self._lock:
             held = self._memory[STDOUT_HEADER_BYTES : STDOUT_HEADER_BYTES + self._length[0]]
             self._length[0] = 0  # First, so that a kill cannot double the text.
-            _write_all(1, held)
-            _write_all(1, more)
+            if self._kept is None:
+                _write_all(1, held)
+                _write_all(1, more)
+            else:
+                self._kept += held, more
         INTERRUPTS.check()  # A program that floods its pipe is nearly always in here.
 
 
@@ -139,6 +149,17 @@ def open_streams(memory: mmap.mmap) -> Streams:
     raw.name = "<stderr>"
     stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
     return Streams(stdout, stderr, buffer)
+
+
+def need_replacing(*, after_failure: bool) -> bool:
+    """Whether a session's step has closed a stream, or failed while it was capturing one."""
+    try:
+        return any(
+            stream.closed or (after_failure and isinstance(stream, io.StringIO))
+            for stream in (sys.stdout, sys.stderr)
+        )
+    except Exception as error:  # It is detached, or else the program's own kind of writer.
+        return isinstance(error, ValueError)
 
 
 def flush_others() -> None:

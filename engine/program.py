@@ -35,7 +35,8 @@ class Program:
         """Return the program's value, or raise what it raised."""
         toolbox, style, results = self._toolbox, self._job.tool_style, self._namespace.results
         results.clear()
-        source.register_lines(filename, self.text)
+        if self.text:  # A session may have loaded the lines of that name from its state.
+            source.register_lines(filename, self.text)
         source.register_lines(self._namespace.names["__file__"], self.text)
         tree = source.parse(self.text, filename)
         self._last_line = tree.body[-1].lineno if tree.body else None
@@ -48,7 +49,8 @@ class Program:
             )
         )
         toolbox.filename = filename
-        toolbox.sources[filename] = Source(self.text, toolbox.asynchronous)
+        if self.text:
+            toolbox.sources[filename] = Source(self.text, toolbox.asynchronous)
         code = source.compile_tree(tree, filename)
         needs_loop = starts_task or bool(code.co_flags & inspect.CO_COROUTINE)
         on_unawaited = toolbox.note_unawaited if self._may_call_tools else None
@@ -65,8 +67,8 @@ class Program:
                 raise
         if self._job.session == "end" and self._live:
             self._live.close()
-        if self._job.session in (None, "end") and _thread._count() and originals.active_count() > 1:
-            vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
+        if not self._live:
+            join_threads()
         value = results[-1] if results else None
         results.clear()
         return value
@@ -134,6 +136,11 @@ class Program:
             return value.fileno() > 2  # type: ignore[attr-defined,no-any-return]
         except (OSError, ValueError):  # It is closed, or in memory.
             return False
+
+
+def join_threads() -> None:
+    if _thread._count() and originals.active_count() > 1:
+        vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
 
 
 def _never_started(value: object) -> "TypeGuard[CoroutineType[Any, Any, Any]]":

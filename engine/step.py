@@ -21,7 +21,7 @@ from engine.language.advice import ErrorContext
 from engine.link import Link
 from engine.live import Live
 from engine.namespace import Namespace
-from engine.program import Program
+from engine.program import Program, join_threads
 from engine.state import closing, modules, saving, workspace
 from engine.state.restoring import Restorer
 from engine.state.unpacking import Unpacker
@@ -29,6 +29,8 @@ from jsonrpc import Blob, Job, ProgramError
 from toolcell._shared import names
 from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.limits import MAX_NAME_CHARS
+
+_JOIN_SHARE = 0.4
 
 
 class Step:
@@ -52,7 +54,7 @@ class Step:
         self._toolbox.unawaited.clear()
         self._program = Program(job, namespace, live)
         self._context = ErrorContext(
-            source.filename(namespace.number + 1),
+            self._filename(),
             job.policy,
             list(self._toolbox.functions),
             files.root,
@@ -63,9 +65,16 @@ class Step:
         )
         GALLERY.begin_step(link.sizes.value_bytes if job.chunks else 0)
 
+    def _filename(self) -> str:
+        if self._job.session == "start":
+            return source.SETUP_FILENAME
+        return source.filename(self._namespace.number + 1)
+
     def run(self, *, is_rehearsal: bool = False) -> bytes:
         """Return the response. A rehearsal takes no figures and leaves `atexit` alone."""
         job, sizes, calls = self._job, self._link.sizes, self._namespace.calls
+        if self._live:
+            self._live.begin_step()
         if not self._live or (self._program.text and job.session != "save"):
             calls.open(chunks=job.chunks)  # Otherwise those that are waiting wait on.
         try:
@@ -86,8 +95,12 @@ class Step:
         data, text = rendered
         del value
         if self._live:
-            calls.pause()
+            if job.session != "save":
+                failed = bool(self._error) or INTERRUPTS.requested
+                self._live.end_step(calls, failed=failed, has_tools=bool(job.tools))
         else:
+            if job.session:
+                self._join_threads()
             if not is_rehearsal:
                 originals.run_exit_handlers()
             self._program.exit()
@@ -102,6 +115,12 @@ class Step:
                     self._deliver(data if large else None, images)
             data = None if large else data
         return outcome.response(data, text, self._error, sizes.message_bytes)
+
+    def _join_threads(self) -> None:
+        """At a session's end. One that never ends must not cost it the files that are open."""
+        if self._link.count_other_threads():
+            with pristine.modules(), contextlib.suppress(OutOfTimeError):
+                self._budget.run(join_threads, share=_JOIN_SHARE)
 
     def _may_have_files(self) -> bool:
         """A quick look, which spares most steps the cost of `pristine.modules`."""
@@ -145,7 +164,7 @@ class Step:
             self._link.fetch(job.state_blob, restorer.feed)
             restored = restorer.finish(namespace.scope(), self._budget)
             namespace.number = max(namespace.number, restored.step)
-            self._context.filename = source.filename(namespace.number + 1)
+            self._context.filename = self._filename()
             self._context.unrestored = self._unrestored = namespace.unrestored = restored.dropped
             self._toolbox.sources.update(restored.sources)
             for name, kept in restored.sources.items():
@@ -183,11 +202,12 @@ class Step:
     def _execute(self) -> object:
         """Return the program's value, or note its error and return None."""
         namespace = self._namespace
-        if self._program.text or not self._job.session:  # Loading a session's state is no step.
+        if self._job.session is None or (self._job.session == "continue" and self._program.text):
             namespace.number += 1
         if self._job.keep_state or self._job.session:
             namespace.unsaved_texts.append(self._program.text)
         if self._workspace.changes:
+            namespace.note_new_modules()
             self._workspace.changes.wait_for_clock()
         try:
             try:

@@ -195,8 +195,8 @@ class Sandbox(_SandboxBase):
     ) -> Session:
         """Start one process for many steps. `setup` runs first in it, and in any that replaces it.
 
-        `autosave` saves after each step. With `rollback`, a step that is stopped before its end
-        takes the session back to the last save. `state`, `inputs` and `files` are loaded at the
+        `autosave` saves after each step. `rollback` does too, and takes back a step that is
+        stopped before its end. `state`, `inputs` and `files` are loaded at the
         start, and the other options are the defaults of each step.
         """
         jobs = SessionJobs(tools, setup, options)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 RESULT = "__result__"
 FILENAME_PREFIX = "<program"
+SETUP_FILENAME = f"{FILENAME_PREFIX} setup>"  # Of the code that starts a session.
 SCRIPT = "program.py"  # No such file exists, but programs ask for `__file__` and `sys.argv[0]`.
 
 # The parser accepts nesting three times as deep as the recursion limit, but compiling a tree

@@ -38,6 +38,7 @@ class OpenFiles:
     def __init__(self) -> None:
         self._files: list[weakref.ref[Any]] = []
         self._inodes: dict[int, int] = {}  # By descriptor, when the files were found.
+        self._noted: set[str] = set()
 
     def flush(self, allowance: Budget) -> None:
         if not (inodes := writable_files()):
@@ -47,9 +48,21 @@ class OpenFiles:
                 found = allowance.run(_find_files)
                 self._files = [weakref.ref(each) for each in found if _is_plain(each)]
                 self._inodes = inodes
+                self._note_unfinished(found)
         for file in [each() for each in self._files]:
             with contextlib.suppress(Exception):  # The program meets it at its next write.
                 file.flush()  # type: ignore[union-attr]
+
+    def _note_unfinished(self, files: list[Any]) -> None:
+        for file in files:
+            is_packed = not _is_plain(file) and type(file) is not _TemporaryFileWrapper
+            if is_packed and _descriptor(file) in self._inodes:
+                name = _name(file)
+                if name and name not in self._noted:
+                    self._noted.add(name)
+                    output.note(
+                        f"The file {name!r} is still open, and incomplete until it is closed."
+                    )
 
 
 def writable_files() -> dict[int, int]:
@@ -165,12 +178,17 @@ def _files_among(objects: list[Any]) -> list[Any]:
     return sorted(files, key=lambda file: layers.get(type(file), 1))
 
 
+def _name(file: Any) -> str | None:
+    try:
+        return str(os.path.basename(getattr(file, "name", None) or file.filename))
+    except Exception:
+        return None
+
+
 def _close(files: list[Any]) -> list[OSError]:
     errors = []
     for file in files:
-        name = None
-        with contextlib.suppress(Exception):
-            name = os.path.basename(getattr(file, "name", None) or file.filename)
+        name = _name(file)
         try:
             file.close()
         except OSError as error:

@@ -17,6 +17,7 @@ from engine.state import format
 from engine.state.format import Manifest, StateError
 from engine.state.loading import Loader
 from engine.state.pickles import Needs
+from engine.state.reopening import HeldFiles
 from engine.state.scope import Scope
 from engine.state.unpacking import FileWriter
 from engine.state.workspace import Workspace
@@ -45,6 +46,7 @@ class Restorer:
         self._files = FileWriter(workspace, [])
         self._pickles = memory.private_map(1)
         self._dropped: dict[str, str] = {}
+        self._held: HeldFiles | None = None
 
     def feed(self, view: memoryview) -> None:
         if self._checksum:
@@ -71,6 +73,9 @@ class Restorer:
         except StateError as error:
             self._error = error
             return head[:0]
+        if self._workspace.changes:
+            self._held = HeldFiles(self._workspace.root, (name for name, _ in self._manifest.files))
+            self._dropped |= self._held.lost
         for name in self._manifest.folders:
             try:
                 self._workspace.make_folder(name)
@@ -91,6 +96,8 @@ class Restorer:
         if self._error:
             raise self._error
         assert self._manifest
+        if self._held:
+            self._held.finish()
         loader, end = Loader(scope), 0
         for number, variable in enumerate(self._manifest.variables):
             start, end = end, end + variable.size

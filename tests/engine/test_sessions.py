@@ -1,6 +1,7 @@
 """What lives on from one step of a session to the next, and what belongs to one step."""
 
 import threading
+import time
 
 import pytest
 
@@ -194,6 +195,73 @@ def work():
     made = [call for call in first.calls + second.calls if call.tool == "slow"]
     assert second.value == [call.args["n"] for call in made] == list(range(500))
     assert {call.status for call in made} == {"succeeded"}
+
+
+LEFT_RUNNING = {
+    "tasks": "async def one(n): await look_up(n); await pay(n)\n"
+    "await asyncio.gather(*map(one, range(4)))",
+    "queued calls": "await asyncio.gather(look_up(0), *map(look_up, range(1, 99)), pay(1))",
+    "threads": "for n in 1, 2: threading.Thread(target=lambda: [look_up(1), pay(1)]).start()\n"
+    "look_up(0)",
+    "pool": "list(pool.map(lambda n: [look_up(n), pay(n)], range(9)))",
+    "submit": "[pool.submit(lambda: [look_up(1), pay(1)]) for _ in range(9)]\nlook_up(0)",
+}
+
+
+@pytest.mark.parametrize("case", LEFT_RUNNING)
+def test_what_a_failed_step_left_running_calls_no_more_tools(box, case):
+    paid = []
+
+    def look_up(n: int) -> None:
+        time.sleep(0.3 * (1 / n > 0))  # So the failure comes first.
+
+    def pay(n: int) -> None:
+        paid.append(n)
+
+    setup = "import asyncio, threading, concurrent.futures as c; pool = c.ThreadPoolExecutor(2)"
+    with box.session([look_up, pay], setup=setup) as session:
+        assert session.run(LEFT_RUNNING[case]).error.type == "ToolError"
+        assert session.run("await asyncio.sleep(0.5)").calls == []
+        value(session, "[f.result() for f in [pool.submit(pay, 7) for _ in range(4)]]")
+    assert paid == [7] * 4
+
+
+def test_model_is_told_of_tasks_that_a_step_leaves(session):
+    assert "left running: 1" in session.run(LIVES_ON["task"][0]).text()
+    assert session.run("await asyncio.sleep(0); 1").text() == "1"
+
+
+def test_own_module_is_imported_again_only_once_it_has_changed(session):
+    files = {"outer.py": "from inner import n\nseen = []", "inner.py": "n = 1"}
+    assert value(session, "import outer; outer.seen.append(1); outer.n", files=files) == 1
+    assert value(session, "import outer; outer.seen") == [1]
+    assert value(session, "open('inner.py', 'w').write('n = 2')\nfrom outer import n; n") == 2
+    assert value(session, "import outer; outer.n", files={"inner.py": "n = 3"}) == 3
+
+
+@pytest.mark.parametrize("code", ["sys.stdout = io.StringIO(); 1 / 0", "sys.stdout.close()"])
+def test_next_step_can_print_whatever_became_of_stdout(session, code):
+    session.run(f"import io, sys; {code}")
+    assert session.run("print(1)").stdout == "1\n"
+
+
+def test_thread_that_prints_under_a_lock_does_not_hold_up_a_save(session):
+    code = """
+import threading, time
+lock = threading.Lock()
+class Guarded:
+    def __getstate__(self):
+        time.sleep(0.05)
+        with globals()['lock']: return {}
+def report():
+    while True:
+        with lock: print(1, flush=True)
+        time.sleep(0.01)
+guarded = Guarded(); threading.Thread(target=report, daemon=True).start()
+"""
+    value(session, code)
+    session.save()
+    assert "guarded" not in session.state_dropped
 
 
 def test_call_that_the_program_gave_up_on_does_not_hold_the_step(box):

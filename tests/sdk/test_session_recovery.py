@@ -99,9 +99,62 @@ def test_without_a_save_it_starts_from_the_setup(box):
     with box.session(setup="x = 1") as session:
         session.run("x = 2")
         assert "only what the setup code defines" in session.run(CRASH).text()
+        with pytest.raises(ToolcellError, match="Steps lost since the last save: 2"):
+            session.save()
         result = session.run("x")
     assert (result.value, result.restarted) == (1, True)
     assert "all earlier steps are lost" in result.text()
+
+
+HELD_BY_SETUP = {
+    "sqlite": (
+        "import sqlite3; db = sqlite3.connect('a'); db.execute('create table t(x)')",
+        "db.execute('insert into t values (1)'); db.commit()",
+        "db.execute('insert into t values (2)'); db.execute('select sum(x) from t').fetchone()[0]",
+    ),
+    "sqlite with a log": (
+        "import sqlite3; db = sqlite3.connect('a'); db.execute('pragma journal_mode=wal')\n"
+        "db.execute('create table t(x)')",
+        "db.execute('insert into t values (1)'); db.commit()",
+        "db.execute('insert into t values (2)'); db.execute('select sum(x) from t').fetchone()[0]",
+    ),
+    "file": (
+        "f = open('a', 'w')",
+        "f.write('1+')",
+        "f.write('2'); f.close(); eval(open('a').read())",
+    ),
+    "duckdb": (
+        "import duckdb; db = duckdb.connect('a.db'); db.execute('create table t(x int)')",
+        "db.execute('insert into t values (1), (2)')",
+        "db.close(); duckdb.connect('a.db').execute('select sum(x) from t').fetchall()[0][0]",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HELD_BY_SETUP)
+def test_saved_file_that_the_setup_holds_open_keeps_its_data(box, case):
+    setup, before, after = HELD_BY_SETUP[case]
+    with box.session(setup=setup, autosave=True) as session:
+        assert session.run(before).ok
+        session.run(CRASH)
+        result = session.run(after)
+    assert result.value == 3, result.text()
+    assert ("open it again" in result.text()) == (case == "duckdb")
+
+
+def test_save_has_room_for_what_a_step_was_allowed(box):
+    with box.session(autosave=True, memory_mb=80) as session:
+        session.run("b = bytearray(b'x') * 90_000_000", memory_mb=300)
+        assert session.run("len(b)", memory_mb=300).value == 90_000_000
+
+
+def test_functions_of_the_setup_and_of_the_state_keep_their_own_style(box):
+    def ping() -> int:
+        return 1
+
+    state = box.run("async def g(): return await ping()", [ping], keep_state=True).state
+    with box.session([ping], setup="def f(): return ping() + 1", state=state) as session:
+        assert session.run("f() + await g()").value == 3
 
 
 def test_autosave_follows_each_step_without_being_asked(servers):
@@ -115,7 +168,7 @@ def test_autosave_follows_each_step_without_being_asked(servers):
 
 
 def test_rollback_takes_back_a_step_that_was_stopped_but_not_one_that_raised(box):
-    with box.session(autosave=True, rollback=True) as session:
+    with box.session(rollback=True) as session:
         session.run("x = 1; 1 / 0")
         stopped = session.run("x = 2\nwhile True: pass", timeout_s=0.1)
         after = session.run("x")

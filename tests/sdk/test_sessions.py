@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import gc
+import gzip
 import pickle
 import threading
 
@@ -148,6 +149,7 @@ def test_cancel_interrupts_the_step_and_keeps_the_session(server):
 
     result = asyncio.run(main())
     assert (result.value, result.restarted) == (1, False)
+    assert "previous step was stopped" in result.text()
 
 
 def test_callback_that_raises_ends_the_step_and_keeps_the_session(server, box):
@@ -214,7 +216,9 @@ def test_close_ends_the_step_in_flight(box):
 def test_close_does_not_wait_for_a_thread_that_never_ends(box):
     session = box.session()
     session.run("import threading; threading.Thread(target=threading.Event().wait).start()")
-    assert session.close().status == "timeout"
+    note = session.run("import gzip; f = gzip.open('a.gz', 'wt'); f.write('x')").stderr
+    assert note == "The file 'a.gz' is still open, and incomplete until it is closed.\n"
+    assert gzip.decompress(session.close().files["a.gz"]) == b"x"
 
 
 def test_forked_child_gets_a_branch_and_leaves_the_parents_process_alone(server, python):

@@ -43,7 +43,7 @@ class SessionCore:
         self.closed = False
         self.state_dropped: dict[str, str] = {}
         self._core, self._start_task = core, start_task
-        self._autosave, self._rollback = autosave, rollback
+        self._autosave, self._rollback = autosave or rollback, rollback
         self._pool: ConnectionPool | None = None
         self._pid = 0
         self._lock = asyncio.Lock()
@@ -58,6 +58,7 @@ class SessionCore:
         self._lost_steps = 0
         self._caller_knows_of_loss = True
         self._not_restored: dict[str, str] = {}
+        self._notes: list[str] = []
 
     async def start(self, callbacks: Options) -> None:
         async def work(nested: bool) -> None:
@@ -82,6 +83,9 @@ class SessionCore:
                     except BaseException as error:
                         if process.may_have_run:
                             self._count_step(process, stopped=True)
+                            self._notes = (
+                                [] if process.lost else [session_notes.PREVIOUS_INTERRUPTED]
+                            )
                         await retries.pause_or_raise(error, process)
                     else:
                         return self._finish_step(process, result, job.options)
@@ -102,7 +106,8 @@ class SessionCore:
 
     async def _up_to_date_save(self, callbacks: Options, nested: bool) -> bytes:
         process = self._current()
-        if not self._caller_knows_of_loss:
+        has_nothing = self._saved is None and not self.jobs.has_state and self._lost_steps
+        if not self._caller_knows_of_loss or has_nothing:
             raise ToolcellError(
                 f"the session cannot be saved, because {self._restart_cause}. "
                 f"Steps lost since the last save: {self._lost_steps}"
@@ -192,8 +197,11 @@ class SessionCore:
             return
         must_leave = process.connection.session_ending
         if self._unsaved_steps and (self._autosave_is_due or must_leave):
-            with contextlib.suppress(ToolcellError):
+            try:
                 await self._save(process, {})
+            except ToolcellError as error:
+                if not process.lost and not must_leave:
+                    self._notes.append(session_notes.autosave_failed(error))
         self._autosave_is_due = False
         if reason := process.connection.session_ending:
             process.drop(_ENDING_CAUSES.get(reason, _SERVER_RESTARTED))
@@ -261,7 +269,7 @@ class SessionCore:
             "has_save": self._saved is not None or self.jobs.has_state,
             "has_setup": self.jobs.has_setup,
         }
-        notes = []
+        notes, self._notes = self._notes, []
         if cause := self._restart_cause:
             dropped = self.state_dropped | self._not_restored
             notes.append(
@@ -270,7 +278,7 @@ class SessionCore:
                 )
             )
         elif self._not_restored:
-            notes.append(session_notes.not_restored(self._not_restored))
+            notes.append(session_notes.not_restored(self._not_restored, self.jobs.has_setup))
         self._restart_cause, self._lost_steps, self._not_restored = None, 0, {}
         if process.connection.session_ending == "idle":  # The step crossed it, and so cancels it.
             process.connection.session_ending = None
@@ -280,7 +288,11 @@ class SessionCore:
             self._keep(result)
             self._lost_steps = 0
         elif process.lost:
-            notes.append(session_notes.process_ended(lost_steps=self._lost_steps, **facts))
+            notes.append(
+                session_notes.process_ended(
+                    lost_steps=self._lost_steps, dropped=self.state_dropped, **facts
+                )
+            )
         elif result.status in _STOPPED:
             notes.append(session_notes.INTERRUPTED)
         if options.get("keep_state") and state is None:

@@ -52,8 +52,14 @@ class SessionJobs:
     def step(self, code: str, tools: Tools | None, options: Options) -> PreparedRun:
         if options.get("state") is not None:
             raise bad_request("a step cannot take state: pass it to `session`")
-        merged = self.options | _without(options)
-        return self._job(code, self.tools if tools is None else tools, merged)
+        job = self._job(
+            code, self.tools if tools is None else tools, self.options | _without(options)
+        )
+        # The process may keep what this step is allowed, and so saving and loading need as much.
+        wanted_mb, own_mb = options.get("memory_mb"), self._limits.get("memory_mb")
+        if own_mb and isinstance(wanted_mb, int) and wanted_mb > own_mb:
+            del self._limits["memory_mb"]
+        return job
 
     def save(self, callbacks: Options) -> PreparedRun:
         progress = _without(callbacks, "on_output")

@@ -26,6 +26,8 @@ SEEDS = (
     b'{"id":4,"method":"deliver","params":{"value":{"id":1,"size":2},"state_dropped":["f"]}}',
     b'{"id":0,"result":{"value":[],"error":{"type":"E","message":"","line":1,"traceback":""}}}',
     b'{"id":5,"result":"AAEC"}',
+    b"BLOB\0\0\0\0\0\0\0\5data",
+    b'{"id":8,"method":"execute","params":{"code":"","session":"save","chunks":true,"binary":true}}',
     b'{"id":6,"result":null,"result_blob":{"id":1,"size":2}}',
     b'{"id":7,"error":{"code":-32001,"message":"no"}}',
 )

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import jsonrpc
 from tests.properties import check_message
+from toolcell._shared.protocol import pack_chunk
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 WORDS = "jsonrpc id method params result error result_blob code message tool args tools name limits"
@@ -62,6 +63,17 @@ def test_bad_message_keeps_its_id_where_that_is_sound(data, code, id):
     with pytest.raises(jsonrpc.RpcError) as caught:
         jsonrpc.parse(data)
     assert (caught.value.code, caught.value.id) == (code, id)
+
+
+@seeded
+@given(st.integers(0, 2**64 - 1), st.binary(max_size=20), st.integers(0, 11))
+def test_chunk_is_a_mark_an_id_and_any_bytes(id, data, cut):
+    message = b"BLOB" + id.to_bytes(8, "big") + data
+    response = jsonrpc.parse(message)
+    assert (response.id, bytes(response.chunk), response.error) == (id, data, None)
+    assert pack_chunk(id, data) == message
+    with pytest.raises(jsonrpc.RpcError):
+        jsonrpc.parse(message[:cut])
 
 
 def test_null_result_is_a_response():

@@ -4,6 +4,7 @@ It keeps its own account from the messages alone, and shares no code with the re
 """
 
 import base64
+import binascii
 import collections
 import itertools
 import json
@@ -13,6 +14,26 @@ from broker.runs.actions import EndRun, FlushOutput, RecordCall, SendToClient, S
 from broker.runs.relay import Relay
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
 from toolcell._shared.protocol import WINDOW, Code
+
+
+def as_chunk(id, data):
+    return b"BLOB" + id.to_bytes(8) + data
+
+
+def decode(message):
+    """Return a JSON message as it is, and a binary one as its `id` and its `chunk`."""
+    if message.startswith(b"BLOB"):
+        assert len(message) >= 12
+        return {"id": int.from_bytes(message[4:12]), "chunk": message[12:]}
+    return json.loads(message.decode(errors="replace"))
+
+
+def chunk_of(reply):
+    """Return no bytes for a result that is not base64."""
+    try:
+        return reply["chunk"] if "chunk" in reply else base64.b64decode(reply["result"], None, True)
+    except binascii.Error:
+        return b""
 
 
 class Blobs:
@@ -48,7 +69,10 @@ class Checker:
         self.relay = Relay(request, sizes, itertools.count(101), lambda: self.now)
         self.now = 0  # The scenario moves it on.
         self.job, self.limits, self.sizes = request.job, request.limits, sizes
+        self.binary = request.binary
         self.verdict = None
+        self.interrupted = False
+        self.abandoned_reads = {}  # What the executor owed when it was interrupted.
         self.seen = collections.Counter()  # What has happened, for tests of the tests.
         self.client_blobs, self.executor_blobs = Blobs(sizes.chunk_bytes), Blobs(sizes.chunk_bytes)
         self.client_owes = {}  # By the broker's id: the executor's id, the method, the params.
@@ -69,21 +93,27 @@ class Checker:
             if actions and isinstance(actions[-1], EndRun):
                 self._ended(actions.pop().verdict, actions)
                 was_closed = True
+                continue
+            assert unread_bytes < 100 * self.sizes.message_bytes
+            if self.interrupted:
+                self._refused(self._take_message(), actions)
+            elif actions and isinstance(actions[0], EndRun):
+                self._reached_call_limit(actions.pop(0).verdict, actions)
             else:
-                assert unread_bytes < 100 * self.sizes.message_bytes
                 self._accepted(self._take_message(), actions)
 
     def client_reads(self, id, params):
         to_client, to_executor, _ = self._sort(self.relay.client_read(id, jsonrpc.Read(**params)))
+        is_open = not self.relay.closed and not self.interrupted
         if to_client:
             (refusal,) = to_client
-            has_room = not self.relay.closed and len(self.executor_owes) < WINDOW
+            has_room = is_open and len(self.executor_owes) < WINDOW
             assert not to_executor and not (has_room and self.executor_blobs.allow(params))
             assert (refusal["id"], refusal["error"]["code"]) == (id, Code.INVALID_PARAMS)
             self.seen["client's read refused"] += 1
             return
         (read,) = to_executor
-        assert not self.relay.closed and (read["method"], read["params"]) == ("read", params)
+        assert is_open and (read["method"], read["params"]) == ("read", params)
         assert read["id"] not in (jsonrpc.EXECUTE_ID, *self.executor_owes)
         self.executor_blobs.read(params)
         self.executor_owes[read["id"]] = id, params["length"]
@@ -92,7 +122,9 @@ class Checker:
     def client_replies(self, reply):
         assert self.relay.expects_reply(reply["id"]) == (reply["id"] in self.client_owes)
         owed = self.client_owes.pop(reply["id"], None)
-        actions = self.relay.client_reply(jsonrpc.parse(json.dumps(reply).encode()))
+        is_chunk = "chunk" in reply
+        message = as_chunk(reply["id"], reply["chunk"]) if is_chunk else json.dumps(reply).encode()
+        actions = self.relay.client_reply(jsonrpc.parse(message))
         if owed is None:
             assert not actions
             self.seen["reply dropped"] += 1
@@ -115,9 +147,15 @@ class Checker:
                 self.client_blobs.offer(blob)
         elif "error" in reply:
             assert answer["error"] == reply["error"]
+        elif method == "read":
+            assert failed == (len(chunk_of(reply)) != params["length"])
+            assert failed or answer["chunk"] == chunk_of(reply)
+            self.seen[f"{'binary' if is_chunk else 'base64'} to the executor"] += not failed
+        elif is_chunk:
+            assert failed
+            self.seen["chunk in place of a result"] += 1
         elif not failed:
             assert answer["result"] == reply["result"]
-            assert method != "read" or len(base64.b64decode(answer["result"])) == params["length"]
         if method == "call_tool":
             (record,) = records
             assert (record.tool, record.outcome) == (
@@ -134,8 +172,11 @@ class Checker:
         else:
             assert not records
 
+    def interrupt(self):
+        self._interrupted(self.relay.interrupt())
+
     def close(self):
-        self._settled(self.relay.close())
+        self._closed(self.relay.close())
 
     def _take_message(self):
         """The relay has accepted a frame, so there must be a whole, valid one."""
@@ -143,7 +184,7 @@ class Checker:
         length = int(header.removeprefix(b"Content-Length: "))
         assert length <= min(len(rest), self.sizes.message_bytes)
         self._unparsed = rest[length:]
-        message = json.loads(rest[:length].decode(errors="replace"))
+        message = decode(rest[:length])
         assert type(message["id"]) is int and 0 <= message["id"] < 2**53
         return message
 
@@ -152,10 +193,11 @@ class Checker:
             assert sent.get("error") is None and sent.get("result_blob") is None
             client_id, length = self.executor_owes.pop(sent["id"])
             (answer,), to_executor, records = self._sort(actions)
-            chunk = base64.b64decode(answer["result"])
             assert not to_executor and not records and answer["id"] == client_id
-            assert len(chunk) == length and chunk == base64.b64decode(sent["result"])
-            self.seen["chunk to the client"] += 1
+            assert len(sent["chunk"]) == length and chunk_of(answer) == sent["chunk"]
+            fits_header = isinstance(client_id, int) and 0 <= client_id < 2**53
+            assert ("chunk" in answer) == (self.binary and fits_header)
+            self.seen[f"{'binary' if 'chunk' in answer else 'base64'} to the client"] += 1
             return
         messages = [json.loads(a.message) for a in actions if isinstance(a, SendToClient)]
         if messages:
@@ -175,6 +217,15 @@ class Checker:
         self.seen["calls"] += sent["method"] == "call_tool"
         assert self.seen["calls"] == self.relay.tool_calls <= self.limits.tool_calls
 
+    def _refused(self, sent, actions):
+        """After an interrupt each request fails, each chunk is dropped, and nothing passes."""
+        to_client, to_executor, records = self._sort(actions)
+        assert not to_client and not records and self.seen["calls"] == self.relay.tool_calls
+        is_request = sent.get("method") is not None
+        failures = [(message["id"], message["error"]["code"]) for message in to_executor]
+        assert failures == [(sent["id"], Code.TOOL_FAILED)] * is_request
+        self.seen[f"{'request' if is_request else 'reply'} after an interrupt"] += 1
+
     def _asked_client(self, sent, request):
         method, params = request["method"], request["params"]
         assert method == sent["method"] and request["id"] not in self._asked_at
@@ -185,6 +236,7 @@ class Checker:
         pending = [params for _, other, params in self.client_owes.values() if other == method]
         if method == "call_tool":
             self._unrecorded_calls += 1
+            assert self.job.session not in ("save", "end")
             assert self.job.tools is None or params["tool"] in [t.name for t in self.job.tools]
             assert ("args" in params) != ("args_blob" in params)
             assert len(pending) <= MAX_CALLS_IN_FLIGHT
@@ -213,25 +265,49 @@ class Checker:
         if isinstance(verdict, jsonrpc.RpcError):
             assert verdict.code in (Code.VIOLATION, Code.TOOL_LIMIT) and len(verdict.message) < 1000
             if verdict.code == Code.TOOL_LIMIT:
-                assert self.seen["calls"] == self.limits.tool_calls
+                assert self.seen["calls"] == self.limits.tool_calls and not self.job.session
             self.seen[verdict.code.name] += 1
             self.seen["delivery too large"] += "delivery is too large" in verdict.message
         else:
             sent = self._take_message()
             assert sent["id"] == jsonrpc.EXECUTE_ID and sent.get("method") is None
-            self.seen["finished"] += 1
-        self._settled(actions)
+            assert "chunk" not in sent
+            self.seen["finished after an interrupt" if self.interrupted else "finished"] += 1
+        self._closed(actions)
+
+    def _reached_call_limit(self, verdict, actions):
+        """A session's step is interrupted where a run would end."""
+        sent = self._take_message()
+        assert self.job.session and sent["method"] == "call_tool" and not self.relay.closed
+        assert verdict.code == Code.TOOL_LIMIT and self.seen["calls"] == self.limits.tool_calls
+        self.seen["interrupted at the limit on calls"] += 1
+        self._interrupted(actions, sent["id"])
+
+    def _interrupted(self, actions, *also_failed):
+        """Each request that the executor waits for fails once, so that it can go on."""
+        waiting = [*also_failed, *(id for id, _, _ in self.client_owes.values())]
+        self.interrupted = True
+        self.abandoned_reads |= self.executor_owes
+        failures = [(each["id"], each["error"]["code"]) for each in self._settled(actions)]
+        assert failures == [(id, Code.TOOL_FAILED) for id in waiting]
+        self.seen["request failed by an interrupt"] += len(failures)
+
+    def _closed(self, actions):
+        assert not self._settled(actions) and self.relay.closed
 
     def _settled(self, actions):
-        """Each pending read of the client's is refused once, and each pending call is recorded."""
+        """Each pending read of the client's is refused once, and each pending call is recorded.
+
+        Return the messages to the executor.
+        """
         self.client_owes.clear()
         to_client, to_executor, records = self._sort(actions)
-        assert self.relay.closed and not to_executor
         assert all("error" in message for message in to_client)
         assert [m["id"] for m in to_client] == [id for id, _ in self.executor_owes.values()]
         assert [record.outcome for record in records] == ["unanswered"] * self._unrecorded_calls
         self.executor_owes.clear()
         self._unrecorded_calls = 0
+        return to_executor
 
     def _sort(self, actions):
         """Return the messages to the client, those to the executor, and the records of calls."""
@@ -241,12 +317,12 @@ class Checker:
             assert not isinstance(action, EndRun)  # Only the executor's last message ends a run.
             if isinstance(action, SendToClient):
                 assert len(action.message) <= self.sizes.message_bytes
-                to_client.append(json.loads(action.message))
+                to_client.append(decode(action.message))
             elif isinstance(action, SendToExecutor):
                 header, _, body = action.frame.partition(b"\r\n\r\n")
                 assert header == b"Content-Length: %d" % len(body)
                 assert len(body) <= self.sizes.message_bytes
-                to_executor.append(json.loads(body))
+                to_executor.append(decode(body))
             elif isinstance(action, RecordCall):
                 records.append(action)
         return to_client, to_executor, records

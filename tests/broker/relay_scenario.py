@@ -12,7 +12,7 @@ from broker import settings
 from broker.identity import Identity
 from broker.runs import request
 from jsonrpc import EXECUTE_ID, RpcError, Sizes
-from tests.broker.relay_checker import Checker
+from tests.broker.relay_checker import Checker, as_chunk
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
 from toolcell._shared.protocol import WINDOW, Code
 
@@ -38,6 +38,13 @@ def _compact(message):
     return json.dumps(message, separators=(",", ":")).encode()
 
 
+def _in_base64(message):
+    rest = {name: value for name, value in message.items() if name != "chunk"}
+    if "chunk" in message:
+        rest.setdefault("result", base64.b64encode(message["chunk"]).decode())
+    return rest
+
+
 class _Scenario:
     def __init__(self, data):
         self._data, self._position = data, 0
@@ -48,12 +55,16 @@ class _Scenario:
             "tools": self._pick([None, [], [{"name": "a"}, {"name": "b"}]]),
             "stream": self._pick([False, True]),
             "chunks": self._pick([True, True, False]),
+            "binary": self._pick([False, True]),
+            "session": self._pick([None, None, None, "start", "continue", "continue", "end"]),
             "limits": {"tool_calls": self._pick([1000, 1000, 5, 0])},
         }
         if params["chunks"]:
             params["keep_state"] = self._pick([False, True])
             params["max_state_bytes"] = self._pick([None, 50, 1000])
             params["files_blob"] = self._pick([None, {"id": 0, "size": 200}])
+            if self._byte() >= 240:
+                params["session"] = "save"
         self._checker = Checker(request.check(json.dumps(params), _IDENTITY, SIZES), SIZES)
         self._job = self._checker.job
         self._delivered = False
@@ -63,6 +74,8 @@ class _Scenario:
         common = [self._call, self._executor_reads, self._executor_answers]
         common += [self._client_replies, self._client_replies, self._client_reads]
         rare = [self._deliver, self._deliver, self._many_calls, self._finish, checker.close]
+        if self._job.session:
+            rare.append(checker.interrupt)
         moves_after_close = 4
         while self._position < len(self._data) and moves_after_close:
             self._pick(rare if self._byte() >= 240 else common)()
@@ -112,8 +125,7 @@ class _Scenario:
         return read
 
     def _chunk(self, length, errs):
-        chunk = bytes([self._byte()]) * (length + (self._pick([-1, 1]) if errs() else 0))
-        return base64.b64encode(chunk).decode()
+        return bytes([self._byte()]) * (length + (self._pick([-1, 1]) if errs() else 0))
 
     def _send(self, **message):
         """Send as the executor, in two pieces, and perhaps damaged at any level."""
@@ -124,7 +136,10 @@ class _Scenario:
         if fault == "member":
             member = self._pick(["id", "id", "method", "params", "result", "result_blob"])
             message[member] = self._pick([None, -1, 0, 1, 2**53, "execute", "read", {}, []])
-        body = _compact(message)
+        if "chunk" in message and fault not in ("member", "error"):
+            body = as_chunk(message["id"], message["chunk"])
+        else:
+            body = _compact(_in_base64(message))
         if fault == "body":
             body = self._damaged(body)
         frame = b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
@@ -166,11 +181,11 @@ class _Scenario:
             self._send(id=next(self._ids), method="read", params=read)
 
     def _executor_answers(self):
-        if owed := [*self._checker.executor_owes.items()]:
+        if owed := [*self._checker.executor_owes.items(), *self._checker.abandoned_reads.items()]:
             id, (_, length) = self._pick(owed)
-            self._send(id=id, result=self._chunk(length, self._executor_errs))
+            self._send(id=id, chunk=self._chunk(length, self._executor_errs))
         elif self._executor_errs():
-            self._send(id=1 + self._byte(), result="")
+            self._send(id=self._byte() % 8, chunk=self._pick([b"", b"{}"]))
 
     def _deliver(self):
         if (self._delivered or not self._job.chunks) and not self._executor_errs():
@@ -193,7 +208,8 @@ class _Scenario:
     def _client_reads(self):
         for _ in range(self._pick([1, 1, 1, WINDOW + 1])):
             if read := self._next_read(self._checker.executor_blobs, self._client_errs):
-                self._checker.client_reads(f"read {next(self._ids)}", read)
+                n = next(self._ids)
+                self._checker.client_reads(self._pick([n, n, n, f"read {n}", -n, 2**64 + n]), read)
 
     def _client_replies(self):
         owed = [*self._checker.client_owes.items()]
@@ -210,9 +226,10 @@ class _Scenario:
                 "result_blob": self._blob(SIZES.value_bytes, self._client_errs),
             }
         elif self._client_errs():
-            reply = {"result": "x" * SIZES.message_bytes}
+            reply = self._pick([{"result": "x" * SIZES.message_bytes}, {"chunk": b"null"}])
         elif method == "read":
-            reply = {"result": self._chunk(params["length"], self._client_errs)}
+            reply = {"chunk": self._chunk(params["length"], self._client_errs)}
+            reply = self._pick([reply, _in_base64(reply)])
         else:
             reply = {"result": ["the answer to", id]}
         self._checker.client_replies({"id": id, **reply})

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 import jsonrpc
 from broker import metrics
@@ -28,6 +28,7 @@ from broker.runs.session import Session, no_session
 from jsonrpc import Id, Outcome, RpcError
 from toolcell._shared.limits import MB
 from toolcell._shared.protocol import Code, Stream
+from zygote.messages import Exited
 
 _WATCHDOG_DELAY_S = 0.01  # Less than any watchdog's period. A run that ends sooner needs none.
 _LOG_DELAY_S = 0.001  # A client on this machine may need our core to read its response.
@@ -96,9 +97,7 @@ class Run:
                 self._verdict = RpcError(
                     Code.INTERNAL_ERROR, "The sandbox failed, not the program."
                 )
-                if self._session:
-                    self._session.end(self._verdict)
-                    self._session.finish_step()
+                self._finish_step(alive=False)
                 self._answer_error(self._verdict, FaultData(self._run_id))
             self.driver = None  # It refers back to us, and a cycle would keep the run's memory.
             took_s = time.monotonic() - self._requested_at
@@ -191,55 +190,75 @@ class Run:
     async def _stop_and_answer(
         self, driver: RelayDriver, executor: Executor, output: Output, has_finished: bool
     ) -> None:
-        verdict, limits, meter = self._verdict, self._request.limits, executor.meter
-        session = self._session
-        assert verdict is not None
-        code = verdict.code if isinstance(verdict, RpcError) else None
-        if code == Code.CRASHED and driver.job_was_never_read and self.step in (None, "start"):
-            # It died while it waited in the pool, so the run can have another.
-            self.driver, self._verdict = None, self._late_cancel
-            self._decided = asyncio.Event()
-            if session:
-                self.end(RpcError(Code.NOT_STARTED, "Not started: the executor had died."))
-                session.end(RpcError(Code.CRASHED, "Its process died before the first step."))
-                session.finish_step()
+        if (
+            self._code == Code.CRASHED
+            and driver.job_was_never_read
+            and self.step in (None, "start")
+        ):
+            self._start_over()
             return
-        if alive := bool(has_finished and self._lasting_executor()):
-            assert session
+        session, meter = self._session, executor.meter
+        may_live = has_finished and self._lasting_executor() is not None
+        if session and may_live:
             session.freeze()
         wall_s, cpu_s, status = driver.clock.wall_s(), meter.cpu_s(), meter.status()
         peak_bytes = status.peak_bytes if status else 0
-        if alive := alive and 0 < peak_bytes <= limits.memory_mb * MB:
+        max_bytes = self._request.limits.memory_mb * MB
+        if alive := may_live and 0 < peak_bytes <= max_bytes:
             output.read_now()
         else:
-            if code == Code.TIMEOUT:
-                meter.terminate()
-                await meter.wait_for_exit(_TERMINATE_S)
-            meter.kill()
             # A program that did not finish may be in the middle of printing.
-            if (code or not status) and (exited := await meter.wait_for_exit(_EXIT_S)):
+            if exited := await self._kill(executor, wait=bool(self._code or not status)):
                 cpu_s = meter.cpu_s()
                 peak_bytes = max(peak_bytes, meter.peak_since_reset(exited.peak_bytes))
-            if not code and peak_bytes > limits.memory_mb * MB:  # Between two polls.
-                self._verdict = verdict = watchdogs.out_of_memory(limits)
+            if not self._code and peak_bytes > max_bytes:  # Between two polls.
+                self._verdict = watchdogs.out_of_memory(self._request.limits)
             output.finish()
         output.close()
-        if session:
-            if not alive and isinstance(verdict, RpcError):
-                session.end(verdict)
-            elif not alive:
-                reason = "closed" if self.step == "end" else None
-                session.end(RpcError(Code.CRASHED, "Its process has ended."), reason)
-            session.finish_step()
+        self._finish_step(alive=alive)
         usage = Usage(
             wall_ms=round(wall_s * 1000, 2),
             cpu_ms=round(cpu_s * 1000, 2),
             peak_memory_mb=round(peak_bytes / MB, 1),
             tool_calls=driver.relay.tool_calls,
         )
-        max_bytes = self._sizes.message_bytes
+        self._answer_verdict(usage, output, alive if session else UNSET)
+
+    @property
+    def _code(self) -> Code | None:
+        """Why the broker stopped the run, if it did."""
+        return self._verdict.code if isinstance(self._verdict, RpcError) else None
+
+    def _start_over(self) -> None:
+        """The executor died in the pool. A run gets another, and a session's client may retry."""
+        self.driver, self._verdict = None, self._late_cancel
+        self._decided = asyncio.Event()
+        if session := self._session:
+            self.end(RpcError(Code.NOT_STARTED, "Not started: the executor had died."))
+            session.end(RpcError(Code.CRASHED, "Its process died before the first step."))
+            session.finish_step()
+
+    async def _kill(self, executor: Executor, *, wait: bool) -> Exited | None:
+        if self._code == Code.TIMEOUT:
+            executor.meter.terminate()
+            await executor.meter.wait_for_exit(_TERMINATE_S)
+        executor.meter.kill()
+        return await executor.meter.wait_for_exit(_EXIT_S) if wait else None
+
+    def _finish_step(self, *, alive: bool) -> None:
+        if not (session := self._session):
+            return
+        if not alive and isinstance(self._verdict, RpcError):
+            session.end(self._verdict)
+        elif not alive:
+            reason = "closed" if self.step == "end" else None
+            session.end(RpcError(Code.CRASHED, "Its process has ended."), reason)
+        session.finish_step()
+
+    def _answer_verdict(self, usage: Usage, output: Output, alive: bool | UnsetType) -> None:
+        assert self._verdict is not None
         message = response.build(
-            self._id, verdict, self._run_id, usage, output, max_bytes, alive if session else UNSET
+            self._id, self._verdict, self._run_id, usage, output, self._sizes.message_bytes, alive
         )
         self._answer(message)
         sizes = {"output_bytes": output.total_bytes, "response_bytes": len(message)}

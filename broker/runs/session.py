@@ -25,10 +25,9 @@ from toolcell._shared.protocol import Code, EndingReason, SessionStep
 _POLL_S = 0.02
 _QUIET_S = 1  # A process that has not run for so long is looked at only so often.
 _MAX_FROZEN_CPU_S = 0.5  # A system call that is under way goes on after SIGSTOP.
-_MIN_NOTICE_S, _MAX_NOTICE_S = (
-    5,
-    30,
-)  # For a client to begin its save. Between these, the idle time.
+# A client that is asked to leave has --session-idle-s to begin its save, within these bounds.
+_MIN_NOTICE_S = 5
+_MAX_NOTICE_S = 30
 
 
 class Session:
@@ -138,6 +137,7 @@ class Session:
 
     async def _watch_idle(self) -> None:
         last_cpu_s, idle_s = 0.0, self._pool.session_idle_s
+        notice_s = min(max(idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S)
         while True:
             await self._rest(_POLL_S)
             if self._end_step or not self.executor:
@@ -155,9 +155,7 @@ class Session:
                 continue
             elif not self.ending and now - self._idle_since > idle_s:
                 self.ask_to_leave("idle")
-            elif self.ending not in (None, "drain") and now - self._idle_since > min(
-                max(idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S
-            ):
+            elif self.ending not in (None, "drain") and now - self._idle_since > notice_s:
                 self.end(RpcError(Code.INTERRUPTED, "The server let go of it."), self.ending)
 
     async def _rest(self, period_s: float) -> None:

@@ -204,14 +204,16 @@ class Run:
         wall_s, cpu_s, status = driver.clock.wall_s(), meter.cpu_s(), meter.status()
         peak_bytes = status.peak_bytes if status else 0
         max_bytes = self._request.limits.memory_mb * MB
-        if alive := may_live and 0 < peak_bytes <= max_bytes:
+        # No watchdog sees a short step, and the peak leaves out the page tables that it has added.
+        held_bytes = status.held_bytes if status and may_live else 0
+        if alive := may_live and 0 < max(peak_bytes, held_bytes) <= max_bytes:
             output.read_now()
         else:
             # A program that did not finish may be in the middle of printing.
             if exited := await self._kill(executor, wait=bool(self._code or not status)):
                 cpu_s = meter.cpu_s()
                 peak_bytes = max(peak_bytes, meter.peak_since_reset(exited.peak_bytes))
-            if not self._code and peak_bytes > max_bytes:  # Between two polls.
+            if not self._code and max(peak_bytes, held_bytes) > max_bytes:  # Between two polls.
                 self._verdict = watchdogs.out_of_memory(self._request.limits)
             output.finish()
         output.close()

@@ -115,7 +115,7 @@ class Run:
             return
         if not self._verdict and self._pool.full:
             self.end(RpcError(Code.NOT_STARTED, "The server's queue is full (--max-queue)."))
-        if self._can_start():
+        if not self._verdict:
             with self._pool.lease(kept) as self._lease:
                 executor = await self._lease.wait(self._pool.queue_timeout_s)
                 if self._can_start() and executor:
@@ -130,8 +130,10 @@ class Run:
         self._answer_error(self._verdict)
 
     def _can_start(self) -> bool:
-        if self._session and self._session.cause:
-            self.end(no_session(self._session))
+        if session := self._session:
+            session.check_frozen()  # Its last poll may be a second old.
+            if session.cause:
+                self.end(no_session(session))
         return not self._verdict
 
     async def _supervise(self, executor: Executor) -> None:

@@ -92,6 +92,18 @@ class Session:
         if self.cause and self.executor:
             self._pool.release(self.executor)
 
+    def check_frozen(self) -> None:
+        """End the session if its process has died, grown or run since the last step."""
+        if self.cause or not self.executor:
+            return
+        meter = self.executor.meter
+        if (status := meter.status()) is None:
+            self.end(RpcError(Code.CRASHED, "Its process died between two steps."))
+        elif status.held_bytes > self._limits.memory_mb * MB:
+            self.end(watchdogs.out_of_memory(self._limits))
+        elif meter.cpu_s() - self._frozen_cpu_s > _MAX_FROZEN_CPU_S:
+            self.end(RpcError(Code.VIOLATION, "Its process ran between two steps."))
+
     def ask_to_leave(self, reason: EndingReason) -> None:
         """Tell the client to save the session. A drain's notice replaces any other."""
         if not self.cause and self.ending not in (reason, "drain"):
@@ -142,18 +154,13 @@ class Session:
             await self._rest(_POLL_S)
             if self._end_step or not self.executor:
                 continue
-            meter, now = self.executor.meter, time.monotonic()
-            if (cpu_s := meter.cpu_s()) != last_cpu_s:
+            now = time.monotonic()
+            if (cpu_s := self.executor.meter.cpu_s()) != last_cpu_s:
                 last_cpu_s, self._active_at = cpu_s, now
-            if (status := meter.status()) is None:
-                self.end(RpcError(Code.CRASHED, "Its process died between two steps."))
-            elif status.held_bytes > self._limits.memory_mb * MB:
-                self.end(watchdogs.out_of_memory(self._limits))
-            elif cpu_s - self._frozen_cpu_s > _MAX_FROZEN_CPU_S:
-                self.end(RpcError(Code.VIOLATION, "Its process ran between two steps."))
-            elif self._has_request:
+            self.check_frozen()
+            if self.cause or self._has_request:
                 continue
-            elif not self.ending and now - self._idle_since > idle_s:
+            if not self.ending and now - self._idle_since > idle_s:
                 self.ask_to_leave("idle")
             elif self.ending not in (None, "drain") and now - self._idle_since > notice_s:
                 self.end(RpcError(Code.INTERRUPTED, "The server let go of it."), self.ending)

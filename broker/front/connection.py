@@ -63,7 +63,9 @@ class Connection:
             session.ask_to_leave("drain")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(timeout_s, min_save_s)):
-                    if (run := self._run_in_flight) and run.step != "save":
+                    if (run := self._run_in_flight) and run.step == "save":
+                        run.hurry_save()
+                    elif run:
                         await self._finish_run(timeout_s * (_STEP_SHARE if run.step else 1))
                     await session.ended.wait()
             session.end(_shutting_down(), "drain")

@@ -81,6 +81,11 @@ class Run:
             self._lease.stop_waiting()
         return True
 
+    def hurry_save(self) -> None:
+        """Take a save out of the queue, now that its session has been asked to leave."""
+        if self._lease and self._skips_queue:
+            self._lease.stop_waiting()
+
     def _lasting_executor(self) -> Executor | None:
         """Return the executor if it is meant to outlive this run."""
         session = self._session
@@ -88,7 +93,7 @@ class Run:
 
     async def perform(self) -> None:
         try:
-            while not self.answered:  # Again only if an executor died before it read the job.
+            while not self.answered:  # Again only after `_start_over` or `hurry_save`.
                 await self._attempt()
         except Exception as error:
             log_fault("run", error)
@@ -109,8 +114,7 @@ class Run:
     async def _attempt(self) -> None:
         session = self._session
         kept = session.executor if session else None
-        # A session that must leave cannot wait for others, and its memory is counted already.
-        if kept and self.step == "save" and session and session.ending and self._can_start():
+        if kept and self._skips_queue and self._can_start():
             await self._supervise(kept)
             return
         if not self._verdict and self._pool.full:
@@ -122,12 +126,19 @@ class Run:
                     self._lease.kept = executor if session else None
                     await self._supervise(executor)
                     return
+            if self._skips_queue and not self._verdict:
+                return
             cause = self._pool.failure or "the server is busy with --max-runs others"
             self.end(RpcError(Code.NOT_STARTED, f"Not started within --queue-timeout-s: {cause}."))
         assert isinstance(self._verdict, RpcError)
         if session and not kept:
             session.end(self._verdict)
         self._answer_error(self._verdict)
+
+    @property
+    def _skips_queue(self) -> bool:
+        """A session that must leave cannot wait for others, and its memory is counted already."""
+        return bool(self.step == "save" and self._session and self._session.ending)
 
     def _can_start(self) -> bool:
         if session := self._session:

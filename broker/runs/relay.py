@@ -314,7 +314,9 @@ class Relay:
             self._client_offers.add(blob)
             return jsonrpc.result_blob(request.id, blob)
         if request.method == "read":
-            chunk = response.chunk or jsonrpc.convert(response.result, bytes)
+            chunk: bytes | memoryview | None = response.chunk
+            if chunk is None:
+                chunk = jsonrpc.convert(response.result, bytes)
             _require(len(chunk) == request.read_bytes, "a chunk has the wrong length")
             return pack_chunk(request.id, chunk)
         _require(response.chunk is None, "only a `read` is answered with a chunk")

@@ -53,7 +53,7 @@ class RelayDriver:
         self.relay = relay
         self.clock = Clock()
         self.drained = asyncio.Event()  # Set if the socket ends before the run does.
-        self.job_was_never_read = False
+        self.job_was_never_read = executor.channel.transport.is_closing()  # It was never sent.
         self._run_id, self._client, self._executor = run_id, client, executor
         self._output, self._end_run = output, end_run
 

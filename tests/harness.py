@@ -62,6 +62,17 @@ def is_gone(process):
         return True
 
 
+def is_frozen(process):
+    """Whether every one of its threads is stopped."""
+    stats = [path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/stat")]
+    return {stat.rpartition(")")[2].split()[0] for stat in stats} == {"T"}
+
+
+def session_alive(response):
+    """Return None if the response does not say."""
+    return (response.get("result") or response["error"].get("data", {})).get("session_alive")
+
+
 class Client:
     def __init__(self, url, token=TOKEN, **options):
         headers = {"Authorization": f"Bearer {token}"}
@@ -146,6 +157,39 @@ class Client:
         return self.receive()
 
 
+class SessionClient(Client):
+    """Its first program starts a session and the others continue it, unless `session` is given."""
+
+    _next_step = "start"
+
+    def start(self, code, **params):
+        step, self._next_step = self._next_step, "continue"
+        return super().start(code, **{"session": step} | params)
+
+
+class LaterStepClient(Client):
+    """Stands in for `Client`: each program is the second step of a new session."""
+
+    _has_started = False
+
+    def start(self, code, **params):
+        if self._has_started:
+            self._step("end", limits={"timeout_s": 0.05})  # It may have ended, or be stuck.
+        self._has_started = True
+        assert session_alive(self._step("start", policy=params.get("policy")))
+        return super().start(code, session="continue", **params)
+
+    def _step(self, step, **params):
+        id = super().start("pass", session=step, **params)
+        response = self.finish()
+        assert response["id"] == id, response
+        return response
+
+
+# For tests whose programs must meet the same end as a run and as a session's step.
+CLIENTS = {"run": Client, "step": LaterStepClient}
+
+
 class Server:
     """`python server.py FLAGS` on a free port. `launcher` goes before that command."""
 
@@ -180,6 +224,9 @@ class Server:
 
     def connect(self, **options):
         return Client(self.url, **options)
+
+    def session(self, **options):
+        return SessionClient(self.url, **options)
 
     def get(self, path, headers=None):
         """Return the status and the body of a plain HTTP request."""
@@ -222,6 +269,24 @@ class Server:
                 if executor.name() == name:
                     return call, executor
         raise AssertionError("the executor is not among the zygote's children")
+
+    def process_of(self, session, code="", **params):
+        """Run `code` as a step, and return the session's process once it is frozen."""
+        call, executor = self.hold(session, after=code, **params)
+        response = session.resume(call)
+        assert session_alive(response) and not response["result"].get("error"), response
+        until(lambda: is_frozen(executor))
+        return executor
+
+    def session_end(self, run_id):
+        """Wait for the end of the session that had this step, and return the event in the log."""
+
+        def find(name, **field):
+            return until(lambda: [e for e in self.events(name) if field.items() <= e.items()])
+
+        (step,) = find("run_finished", run_id=run_id)
+        (ended,) = find("session_ended", session_id=step["session_id"])
+        return ended
 
     def metric(self, name):
         _, text = self.get("/metrics", {"Authorization": f"Bearer {TOKEN}"})

@@ -5,6 +5,7 @@ Canaries belong to the uid that executors have, so that only the jail stands in 
 
 import builtins
 import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -44,6 +45,16 @@ def _command(code, inputs):
 
 def unconfined(code, **inputs):
     """Run `code` with no jail, and return what it printed. It must get through."""
+    return _run(code, inputs) if inputs else _run_once(code)
+
+
+@functools.cache
+def _run_once(code):
+    """A control that aims at no canary is the same for each mode and each kind of client."""
+    return _run(code, {})
+
+
+def _run(code, inputs):
     with owned_folder() as home:
         done = subprocess.run(
             _command(code, inputs), cwd=home, capture_output=True, text=True, check=False

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import CLIENTS
 from tests.jail import canaries
 
 
@@ -7,6 +8,18 @@ from tests.jail import canaries
 def server(servers, mode):
     """With the language policy off, so that only the jail stands in the way."""
     return servers("--isolation", mode, "--policy", "full", "--workspace-mb", 16)
+
+
+@pytest.fixture(params=CLIENTS)
+def client_type(request):
+    return CLIENTS[request.param]
+
+
+@pytest.fixture
+def client(server, client_type):
+    """Once with each program as a run, and once with each as a later step of a session."""
+    with client_type(server.url) as client:
+        yield client
 
 
 @pytest.fixture

@@ -85,9 +85,9 @@ def mounted():
 
 
 @pytest.fixture
-def with_mount(servers, mode, mounted):
+def with_mount(servers, mode, mounted, client_type):
     flags = ("--isolation", mode, "--policy", "full", "--mount", f"{mounted.folder}:data")
-    with servers(*flags).connect() as client:
+    with client_type(servers(*flags).url) as client:
         yield client
 
 

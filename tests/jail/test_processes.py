@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import TOKEN, Server, is_gone, patched, until
+from tests.harness import TOKEN, Client, Server, is_gone, patched, until
 from tests.jail import canaries
 from tests.jail.attempts import NEW_PROCESS, OTHER_PROCESS
 from tests.jail.canaries import PRELUDE, UID, assert_stopped, unconfined
@@ -128,9 +128,9 @@ def test_executor_seen_from_outside_has_no_privilege(server, client, mode):
 
 
 @pytest.mark.needs("namespaces")
-def test_each_run_has_namespaces_of_its_own(servers):
+def test_each_run_has_namespaces_of_its_own(servers, client_type):
     server = servers("--isolation", "namespaces", "--policy", "full", "--workspace-mb", 16)
-    with server.connect() as first, server.connect() as second:
+    with client_type(server.url) as first, client_type(server.url) as second:
         processes = [server.hold(client)[1] for client in (first, second)]
         for process in processes:
             assert status(process)["NSpid"][-1] == "1"
@@ -159,7 +159,8 @@ def test_executor_cannot_cut_its_tie_to_the_broker(client, code):
 def test_hard_limits_are_set_and_cannot_be_raised(client):
     code = "from resource import *; [*map(getrlimit, (RLIMIT_NOFILE, RLIMIT_CORE, RLIMIT_FSIZE))]"
     descriptors, core, file_size = client.value(code)
-    assert (descriptors, file_size) == ([64, 64], [16 * 2**20] * 2) and core in ([0, 0], [1, 1])
+    soft = 64 if type(client) is Client else 56  # A session's engine keeps some for its own work.
+    assert (descriptors, file_size) == ([soft, 64], [16 * 2**20] * 2) and core in ([0, 0], [1, 1])
     zero_core = "check(libc.setrlimit(resource.RLIMIT_CORE, bytes(16)))"
     assert_stopped(client, zero_core)
     unconfined(zero_core)

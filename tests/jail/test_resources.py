@@ -59,7 +59,7 @@ except BlockingIOError:
 
 
 @pytest.mark.needs("landlock")
-def test_mappings_with_huge_names_cannot_fill_the_janitor(servers):
+def test_mappings_with_huge_names_cannot_fill_the_janitor(servers, client_type):
     code = """
 for _ in range(100):
     os.mkdir('\\n' * 255); os.chdir('\\n' * 255)
@@ -69,7 +69,7 @@ for _ in range(1000):
 time.sleep(20)
 """
     server = servers("--isolation", "landlock", "--policy", "full", "--workspace-mb", 16)
-    with server.connect() as client:
+    with client_type(server.url) as client:
         assert client.error(PRELUDE + code)["data"]["limit"] == "workspace_mb"
     assert peak_mb(server.zygote().parent()) < 80
 
@@ -212,9 +212,9 @@ for n in range(1000):
 
 
 @pytest.mark.needs("landlock")
-def test_program_is_paused_while_its_workspace_cannot_be_measured():
+def test_program_is_paused_while_its_workspace_cannot_be_measured(client_type):
     with Server("--isolation", "landlock", "--policy", "full") as server:
-        with server.connect() as client:
+        with client_type(server.url) as client:
             call, executor = server.hold(client, "import os", "while not os.listdir(): pass\n1")
             (janitor := server.zygote().parent()).suspend()
             client.send(id=call["id"], result=None)
@@ -246,6 +246,7 @@ def spin():
         hashlib.sha256(bytes(2**20))
 for _ in range(32):
     threading.Thread(target=spin).start()
+threading.Event().wait()
 """
     with sibling_unharmed(server):
         error = client.error(code, limits={"cpu_s": 0.3})

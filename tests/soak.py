@@ -1,4 +1,4 @@
-"""Many mixed runs over many connections, against one server. `scripts/soak` runs it."""
+"""Mixed runs and sessions over many connections, against one server. `scripts/soak` runs it."""
 
 import collections
 import concurrent.futures
@@ -11,9 +11,10 @@ import time
 import click
 import psutil
 
-from tests.harness import MODES, Server, until
+from tests.harness import MODES, PATIENCE_S, Server, session_alive, until
 
 MAX_GROWTH_MB = 5
+ECHO = {"echo": lambda n: n}
 # The weight, the program, its limits, and the status or the error code that is right.
 KINDS = {
     "good": (40, "open('f', 'w').write('x')", {}, "completed"),
@@ -34,32 +35,115 @@ KINDS = {
 }
 
 
-def send_runs(server, numbers):
-    """Each run prints its own number, so a response that strayed or came twice would show."""
-    seen, client = collections.Counter(), server.connect()
-    for n in numbers:
-        dice = random.Random(n)
-        (kind,) = dice.choices(list(KINDS), [weight for weight, *_ in KINDS.values()])
-        _, code, limits, expected = KINDS[kind]
-        id = client.start(f"print(n)\n{code}", inputs={"n": n}, limits=limits)
-        seen[kind] += 1
-        if kind in ("cancelled", "disconnected"):
-            time.sleep(dice.random() * 0.2)
-        if kind == "disconnected":
-            client.socket.socket.shutdown(socket.SHUT_RDWR)
-            client.__exit__()
-            client = server.connect()
-            continue
-        if kind == "cancelled":
-            client.send(method="cancel")
-        response = client.finish({"echo": lambda n: n})
-        body = response.get("result") or response["error"].get("data", {})
-        outcome = body.get("status") or response["error"]["code"]
-        assert (response["id"], outcome) == (id, expected), (kind, response)
-        assert kind == "cancelled" or body["stdout"] == f"{n}\n", (kind, response)
+# Each story takes a session whose first step has set `n`. It returns how many more steps it ran.
+
+
+def closed(session, n):
+    assert session.value("call_tool('echo', {'n': n})", ECHO) == n
+    assert session.result("print(n)", session="end")["stdout"] == f"{n}\n"
+    return 2
+
+
+def saved(session, n):
+    session.start("", session="save", chunks=True, binary=True)
+    deliver = session.receive()
+    blob, size = deliver["params"]["state"].values()
+    session.send(id=n, method="read", params={"blob": blob, "offset": 0, "length": size})
+    assert len(session.socket.recv(PATIENCE_S)) == len(b"BLOB") + 8 + size
+    assert session_alive(session.resume(deliver))
+    return 1 + closed(session, n)
+
+
+def interrupted(session, n):
+    if n % 3:
+        response = session.execute("while True: pass", limits={"cpu_s": 0.02})
+    else:
+        session.pause("call_tool('echo', {'n': n})")
+        session.send(method="cancel")
+        response = session.finish()
+    assert response["error"]["code"] == (-32002 if n % 3 else -32008), response
+    if session_alive(response):
+        return 1 + closed(session, n)
+    # A busy machine may not have given it the CPU to give way.
+    assert response["error"]["data"]["usage"]["wall_ms"] > 1000, response
+    assert session.error("n")["code"] == -32013
+    return 1
+
+
+def killed(session, n):
+    kind = random.Random(-n).choice(["memory", "crash", "forbidden", "violation"])
+    _, code, limits, expected = KINDS[kind]
+    response = session.execute(f"print(n)\n{code}", limits=limits)
+    error = response["error"]
+    assert (error["code"], session_alive(response)) == (expected, False), (kind, response)
+    assert error["data"]["stdout"] == f"{n}\n" and session.error("n")["code"] == -32013
+    return 1
+
+
+def abandoned(session, n):
+    if in_mid_step := bool(n % 3):
+        session.pause("call_tool('echo', {'n': n})")
+    session.socket.socket.shutdown(socket.SHUT_RDWR)
+    return int(in_mid_step)
+
+
+def await_expiry(server, sessions):
+    """Every other session has ended by now, or will soon."""
+    for session in sessions:
+        assert session.receive()["params"] == {"reason": "idle"}
+    until(lambda: not server.metric("toolcell_sessions"), PATIENCE_S)
+    for session in sessions:
+        with session:
+            assert session.error("n")["code"] == -32013
+
+
+STORIES = {f"session {it.__name__}": it for it in (closed, saved, interrupted, killed, abandoned)}
+WEIGHTS = {kind: weight for kind, (weight, *_) in KINDS.items()}
+WEIGHTS |= dict.fromkeys(STORIES, 3) | {"session expired": 2}
+
+
+def send_all(server, numbers, expiring):
+    """Return how many of each kind were sent, and how many runs and steps that made."""
+    kinds = {n: random.Random(n).choices([*WEIGHTS], [*WEIGHTS.values()])[0] for n in numbers}
+    client, count = server.connect(), 0
+    for n, kind in kinds.items():
+        if kind in KINDS:
+            client = send_run(server, client, kind, n)
+        elif kind == "session expired":
+            expiring.append(start_session(server, n))
+        else:
+            with start_session(server, n) as session:
+                count += STORIES[kind](session, n)
     with client:
         assert "result" in client.ask("info"), "a response came twice"
-    return seen
+    return collections.Counter(kinds.values()), len(kinds) + count
+
+
+def start_session(server, n):
+    session = server.session()
+    first = session.result("open('f', 'w').write('x'); n", inputs={"n": n})
+    assert (first["value"], first["session_alive"]) == (n, True), first
+    return session
+
+
+def send_run(server, client, kind, n):
+    """Return the client for the next run. Each prints its number, so a stray response shows."""
+    _, code, limits, expected = KINDS[kind]
+    id = client.start(f"print(n)\n{code}", inputs={"n": n}, limits=limits)
+    if kind in ("cancelled", "disconnected"):
+        time.sleep(random.Random(-n).random() * 0.2)
+    if kind == "disconnected":
+        client.socket.socket.shutdown(socket.SHUT_RDWR)
+        client.__exit__()
+        return server.connect()
+    if kind == "cancelled":
+        client.send(method="cancel")
+    response = client.finish(ECHO)
+    body = response.get("result") or response["error"].get("data", {})
+    outcome = body.get("status") or response["error"]["code"]
+    assert (response["id"], outcome) == (id, expected), (kind, response)
+    assert kind == "cancelled" or body["stdout"] == f"{n}\n", (kind, response)
+    return client
 
 
 def at_rest(server, scratch):
@@ -68,7 +152,7 @@ def at_rest(server, scratch):
         ready = server.metric("toolcell_executors_ready")
         return ready == len(server.executors()) >= max(len(workspaces), 1)
 
-    until(lambda: not server.metric("toolcell_connections"))
+    until(lambda: not server.metric("toolcell_connections") + server.metric("toolcell_sessions"))
     time.sleep(0.5)  # For the pool to refill.
     until(waiting_only)
     family = server.descendants()
@@ -81,22 +165,32 @@ def at_rest(server, scratch):
     }
 
 
-def soak(mode, runs, connections, rounds=10):
+def soak(mode, runs, connections, rounds=10, launcher=()):
     """Return what the server held at rest after each round, and how many runs of each kind."""
-    seen, samples = collections.Counter(), []
+    seen, sent, samples = collections.Counter(), 0, []
+    room = 2 * connections + runs // rounds // 20  # With those that wait to expire.
+    flags = ("--isolation", mode, "--policy", "full", "--session-idle-s", 1)
+    flags += ("--max-sessions", room, "--max-connections", 2 * room)
     with tempfile.TemporaryDirectory() as scratch:
         os.chmod(scratch, 0o777)
         with (
-            Server("--isolation", mode, "--policy", "full", env={"TMPDIR": scratch}) as server,
+            Server(*flags, env={"TMPDIR": scratch}, launcher=launcher) as server,
             concurrent.futures.ThreadPoolExecutor(connections) as threads,
         ):
             for turn in range(rounds):
                 numbers = range(turn, runs, rounds)
                 shares = [numbers[first::connections] for first in range(connections)]
-                for counts in threads.map(lambda share: send_runs(server, share), shares):
-                    seen += counts
+                expiring = []
+                for sender in [threads.submit(send_all, server, it, expiring) for it in shares]:
+                    kinds, count = sender.result()
+                    seen, sent = seen + kinds, sent + count
+                await_expiry(server, expiring)
                 samples.append(at_rest(server, scratch))
-            assert server.metric("toolcell_run_seconds_count") == seen.total() == runs
+            assert server.metric("toolcell_run_seconds_count") == sent and seen.total() == runs
+            expired = server.metric('toolcell_sessions_ended_total{reason="idle"}')
+            assert expired >= seen["session expired"]  # One that leaves after a notice counts too.
+            sessions = sum(count for kind, count in seen.items() if kind not in KINDS)
+            assert len(server.events("session_ended")) == sessions
             assert not server.events("server_fault")
         assert not os.listdir(scratch)
     first, last = samples[0], samples[-1]
@@ -108,7 +202,7 @@ def soak(mode, runs, connections, rounds=10):
 
 
 @click.command()
-@click.option("--runs", default=20_000, show_default=True, help="In each mode.")
+@click.option("--runs", default=20_000, show_default=True, help="In each mode, a session as one.")
 @click.option("--connections", default=64, show_default=True)
 @click.option("--isolation", "modes", type=click.Choice(MODES), multiple=True, default=MODES)
 def main(runs, connections, modes):

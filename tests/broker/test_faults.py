@@ -39,6 +39,24 @@ def test_killed_waiting_executors_cost_no_run(mode):
             until(lambda: server.metric("toolcell_executors_ready") == len(server.executors()) > 1)
 
 
+def test_executor_that_has_closed_its_socket_in_the_pool_costs_no_run():
+    """The broker has seen the socket end, but the stopped zygote has yet to report the death."""
+    with Server() as server, server.connect() as client, server.session() as session:
+        until(lambda: server.metric("toolcell_executors_ready") == len(server.executors()) == 4)
+        (zygote := server.zygote()).suspend()
+        for executor in server.executors():
+            executor.kill()
+        until(lambda: all(map(is_gone, server.executors())))
+        assert server.metric("toolcell_executors_ready") == 4
+        client.start("1")
+        session.start("1")
+        until(lambda: server.metric("toolcell_runs_in_flight") == 2)
+        zygote.resume()
+        assert client.finish()["result"]["value"] == 1
+        assert session.finish()["error"]["code"] == -32010
+        assert session.value("1", session="start") == 1
+
+
 def test_no_process_or_folder_outlives_a_killed_broker(mode, scratch):
     stubborn = "import signal; signal.signal(15, signal.SIG_IGN); open('file', 'w')"
     with Server("--isolation", mode, *FULL, env={"TMPDIR": scratch}) as server:
@@ -97,8 +115,9 @@ def test_run_that_outlasts_the_drain_is_told_so(number, drain_s):
 
 
 def test_short_soak(mode):
-    _, seen = soak.soak(mode, runs=300, connections=16, rounds=2)
-    assert seen.keys() == soak.KINDS.keys()
+    short_notice = patched("from broker.runs import session; session._MIN_NOTICE_S = 2")
+    _, seen = soak.soak(mode, runs=300, connections=16, rounds=2, launcher=short_notice)
+    assert seen.keys() == soak.WEIGHTS.keys()
 
 
 @pytest.mark.parametrize("stream", [False, True])

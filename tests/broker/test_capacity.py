@@ -10,7 +10,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
-from broker import settings
+from broker import capacity, settings
 from tests.harness import TOKEN, Server, patched, until
 
 GB = 2**30
@@ -65,6 +65,40 @@ capacity._CGROUP_MEMBERSHIP = capacity._CGROUP_ROOT / "membership"
 )
 def test_limit_on_state_follows_the_other_limits(flags, state_mb):
     assert settings.parse(flags).max_state_mb == state_mb
+
+
+@pytest.mark.parametrize(
+    ("fitting", "max_runs", "max_sessions", "expected"),
+    [
+        (32, None, None, (32, 28, 32)),
+        (4, None, None, (4, 3, 4)),
+        (1, None, None, (1, 1, 2)),  # A session must not lock every run out.
+        (32, 2, None, (2, 28, 30)),
+        (32, 100, None, (100, 28, 100)),
+        (32, None, 0, (32, 0, 32)),
+        (32, None, 100, (32, 100, 132)),
+        (32, 2, 3, (2, 3, 5)),
+    ],
+)
+def test_runs_and_sessions_share_what_fits(monkeypatch, fitting, max_runs, max_sessions, expected):
+    monkeypatch.setattr(capacity, "runs_that_fit", lambda _: fitting)
+    assert capacity.share(GB, max_runs, max_sessions) == expected
+
+
+def test_sessions_by_default_leave_room_for_a_run_and_the_rest_wait():
+    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda _: 3")
+    with Server(launcher=launcher) as server, contextlib.ExitStack() as stack:
+        first, second, third = (stack.enter_context(server.session()) for _ in range(3))
+        running, waiting = (stack.enter_context(server.connect()) for _ in range(2))
+        assert first.value("1") == second.value("1") == 1
+        assert third.error("1")["code"] == -32012
+        running.pause("call_tool('t', {})")
+        waiting.start("2")
+        until(lambda: server.metric("toolcell_runs_queued"))
+        assert first.value("3") == 3  # It does not wait behind a run that has no executor.
+        assert server.metric("toolcell_runs_queued") == 1
+        first.result("", session="end")
+        assert waiting.finish()["result"]["value"] == 2
 
 
 def test_callers_past_the_limit_on_descriptors_get_503():

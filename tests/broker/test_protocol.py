@@ -66,6 +66,10 @@ BAD = {
     "input is no name": (execute(inputs={"a b": 1}), -32602, "a b"),
     "input hides a tool": (execute(tools=[{"name": "a"}], inputs={"a": 1}), -32602, "both"),
     "state without chunks": (execute(keep_state=True), -32602, "chunks"),
+    "save without chunks": (execute(session="save"), -32602, "chunks"),
+    "step with no session": (execute(session="continue"), -32013, "no live session"),
+    "end with no session": (execute(session="end"), -32013, "no live session"),
+    "chunk with half an id": (b"BLOB\0\0\0\0", -32700, "JSON"),
     "blob too large": (
         execute(chunks=True, files_blob={"id": 1, "size": 200 * MB}),
         -32602,

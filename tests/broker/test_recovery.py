@@ -1,5 +1,6 @@
 """What an operator's machine does to a running server, and how the server recovers by itself."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -79,6 +80,20 @@ def test_frozen_zygote_is_replaced(mode):
         (zygote := server.zygote()).suspend()
         assert [client.value("1") for _ in range(6)] == [1] * 6
         until(lambda: is_gone(zygote))
+
+
+def test_sessions_are_asked_to_leave_before_a_frozen_zygote_is_replaced():
+    with Server(launcher=patched(QUICK_SPAWN)) as server, contextlib.ExitStack() as stack:
+        with server.session() as session:
+            session.value("x = 1")
+            until(lambda: server.metric("toolcell_executors_ready") == 4)
+            (zygote := server.zygote()).suspend()
+            client = stack.enter_context(server.connect())
+            assert [client.value("1") for _ in range(4)] == [1] * 4
+            client.start("2")
+            assert session.receive()["params"] == {"reason": "restart"}
+            assert session.value("x") == 1 and not is_gone(zygote)
+        assert client.finish()["result"]["value"] == 2
 
 
 @pytest.mark.needs("landlock")

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from scripts import protocol_schema
-from tests.harness import ROOT, Client
+from tests.harness import ROOT, Client, Server
 from toolcell._shared.limits import LIMIT_NAMES, LimitOptions
 
 TEXT = (ROOT / "docs/protocol.schema.json").read_text()
@@ -70,11 +70,13 @@ def test_file_is_what_scripts_schema_writes():
     jsonschema.Draft202012Validator.check_schema(json.loads(TEXT))
 
 
-def test_real_exchange_fits_the_schema_and_has_every_kind_of_message(server):
-    with CheckedClient(server.url) as client:
+def test_real_exchange_fits_the_schema_and_has_every_kind_of_message():
+    with Server() as server, CheckedClient(server.url) as client:
         assert client.ask("info")["result"]["features"] == [
+            "binary",
             "chunks",
             "large_state",
+            "sessions",
             "state",
             "stream",
         ]
@@ -93,6 +95,12 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message(server):
         chunk = client.ask("read", blob=files["id"], offset=0, length=files["size"])["result"]
         assert base64.b64decode(chunk).endswith(b"\n5")
         assert client.resume(deliver)["result"]["status"] == "completed"
+
+        assert client.result("1", session="start")["session_alive"]
+        stopped = client.error("while 1: pass", session="continue", limits={"cpu_s": 0.1})
+        assert stopped["data"]["session_alive"]
+        server.process.terminate()
+        assert client.receive()["method"] == "session_ending"
     assert client.seen == kinds("ClientMessage") | kinds("ServerMessage")
 
 
@@ -105,6 +113,8 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message(server):
         {"code": "1", "limits": {"disk": 1}},
         {"code": "1", "limits": {"cpu_s": 0}},
         {"code": "1", "policy": "loose"},
+        {"code": "1", "session": "resume"},
+        {"code": "1", "binary": 1},
         {"code": "1", "tools": [{"name": ""}]},
         {"code": "1", "chunks": True, "files_blob": {"id": -1, "size": 0}},
     ],

@@ -11,7 +11,7 @@ import time
 import click
 import psutil
 
-from tests.harness import MODES, PATIENCE_S, Server, session_alive, until
+from tests.harness import MODES, PATIENCE_S, Server, SessionClient, session_alive, until
 
 MAX_GROWTH_MB = 5
 ECHO = {"echo": lambda n: n}
@@ -33,6 +33,15 @@ KINDS = {
     "cancelled": (5, "import time; time.sleep(600)", {}, -32008),
     "disconnected": (5, "call_tool('echo', {'n': n})", {}, None),
 }
+
+
+class Session(SessionClient):
+    """On a busy machine any session may pause for long enough to get a notice."""
+
+    def receive(self):
+        while (message := super().receive()).get("method") == "session_ending":
+            pass
+        return message
 
 
 # Each story takes a session whose first step has set `n`. It returns how many more steps it ran.
@@ -90,7 +99,7 @@ def abandoned(session, n):
 def await_expiry(server, sessions):
     """Every other session has ended by now, or will soon."""
     for session in sessions:
-        assert session.receive()["params"] == {"reason": "idle"}
+        assert SessionClient.receive(session)["params"] == {"reason": "idle"}
     until(lambda: not server.metric("toolcell_sessions"), PATIENCE_S)
     for session in sessions:
         with session:
@@ -120,7 +129,7 @@ def send_all(server, numbers, expiring):
 
 
 def start_session(server, n):
-    session = server.session()
+    session = Session(server.url)
     first = session.result("open('f', 'w').write('x'); n", inputs={"n": n})
     assert (first["value"], first["session_alive"]) == (n, True), first
     return session

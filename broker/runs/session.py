@@ -25,10 +25,9 @@ from toolcell._shared.protocol import Code, EndingReason, SessionStep
 _POLL_S = 0.02
 _QUIET_S = 1  # A process that has not run for so long is looked at only so often.
 _MAX_FROZEN_CPU_S = 0.5  # A system call that is under way goes on after SIGSTOP.
-_MIN_NOTICE_S, _MAX_NOTICE_S = (
-    5,
-    30,
-)  # For a client to begin its save. Between these, the idle time.
+# A client that is asked to leave has --session-idle-s to begin its save, within these bounds.
+_MIN_NOTICE_S = 5
+_MAX_NOTICE_S = 30
 
 
 class Session:
@@ -93,6 +92,18 @@ class Session:
         if self.cause and self.executor:
             self._pool.release(self.executor)
 
+    def check_frozen(self) -> None:
+        """End the session if its process has died, grown or run since the last step."""
+        if self.cause or not self.executor:
+            return
+        meter = self.executor.meter
+        if (status := meter.status()) is None:
+            self.end(RpcError(Code.CRASHED, "Its process died between two steps."))
+        elif status.held_bytes > self._limits.memory_mb * MB:
+            self.end(watchdogs.out_of_memory(self._limits))
+        elif meter.cpu_s() - self._frozen_cpu_s > _MAX_FROZEN_CPU_S:
+            self.end(RpcError(Code.VIOLATION, "Its process ran between two steps."))
+
     def ask_to_leave(self, reason: EndingReason) -> None:
         """Tell the client to save the session. A drain's notice replaces any other."""
         if not self.cause and self.ending not in (reason, "drain"):
@@ -138,26 +149,20 @@ class Session:
 
     async def _watch_idle(self) -> None:
         last_cpu_s, idle_s = 0.0, self._pool.session_idle_s
+        notice_s = min(max(idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S)
         while True:
             await self._rest(_POLL_S)
             if self._end_step or not self.executor:
                 continue
-            meter, now = self.executor.meter, time.monotonic()
-            if (cpu_s := meter.cpu_s()) != last_cpu_s:
+            now = time.monotonic()
+            if (cpu_s := self.executor.meter.cpu_s()) != last_cpu_s:
                 last_cpu_s, self._active_at = cpu_s, now
-            if (status := meter.status()) is None:
-                self.end(RpcError(Code.CRASHED, "Its process died between two steps."))
-            elif status.held_bytes > self._limits.memory_mb * MB:
-                self.end(watchdogs.out_of_memory(self._limits))
-            elif cpu_s - self._frozen_cpu_s > _MAX_FROZEN_CPU_S:
-                self.end(RpcError(Code.VIOLATION, "Its process ran between two steps."))
-            elif self._has_request:
+            self.check_frozen()
+            if self.cause or self._has_request:
                 continue
-            elif not self.ending and now - self._idle_since > idle_s:
+            if not self.ending and now - self._idle_since > idle_s:
                 self.ask_to_leave("idle")
-            elif self.ending not in (None, "drain") and now - self._idle_since > min(
-                max(idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S
-            ):
+            elif self.ending not in (None, "drain") and now - self._idle_since > notice_s:
                 self.end(RpcError(Code.INTERRUPTED, "The server let go of it."), self.ending)
 
     async def _rest(self, period_s: float) -> None:

@@ -31,7 +31,7 @@ class Channel(asyncio.Protocol):
         self._regulate()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._closed, self._error = True, self._error or exc
+        self._closed, self._error = True, exc
         self._changed.set()
 
     async def read(self) -> bytes:
@@ -58,9 +58,7 @@ class Channel(asyncio.Protocol):
 
     def write(self, frame: bytes) -> None:
         """What the socket does not take is counted by `unread_bytes`."""
-        if self.transport.is_closing():
-            self._error = BrokenPipeError()
-        else:
+        if not self.transport.is_closing():
             self.transport.write(frame)
 
     def unread_bytes(self) -> int:

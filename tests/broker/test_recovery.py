@@ -86,6 +86,7 @@ def test_sessions_are_asked_to_leave_before_a_frozen_zygote_is_replaced():
     with Server(launcher=patched(QUICK_SPAWN)) as server, contextlib.ExitStack() as stack:
         with server.session() as session:
             session.value("x = 1")
+            session.value("1", session=None)  # The end of a run refills the pool.
             until(lambda: server.metric("toolcell_executors_ready") == 4)
             (zygote := server.zygote()).suspend()
             client = stack.enter_context(server.connect())

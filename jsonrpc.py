@@ -115,6 +115,7 @@ class JobBase(Payload, frozen=True):
     inputs: dict[str, Raw] | None = None
     stream: bool = False
     chunks: bool = False
+    binary: bool = False
     keep_state: bool = False
     max_state_bytes: Count | None = None
     inputs_blob: Blob | None = None
@@ -135,10 +136,14 @@ class Sizes(Payload, frozen=True):
 
     message_bytes: int
     chunk_bytes: int
+    binary_chunk_bytes: int
     value_bytes: int
     state_bytes: int
     workspace_bytes: int
     archive_bytes: int  # A full workspace and the index of its files.
+
+    def chunk_limit(self, job: JobBase) -> int:
+        return self.binary_chunk_bytes if job.binary else self.chunk_bytes
 
     def name_state_limit(self, max_bytes: int) -> str:
         """Return the setting that made `max_bytes` a run's limit on state."""

@@ -35,7 +35,6 @@ class ExecuteParams(JobBase, frozen=True):
 
     policy: Policy | None = None
     limits: RequestedLimits | None = None
-    binary: bool = False
 
 
 class NoParams(Payload, frozen=True):
@@ -109,6 +108,7 @@ class ServerLimits(Limits, frozen=True):
     max_state_mb: int
     max_runs: int
     chunk_bytes: int
+    binary_chunk_bytes: int
     max_sessions: int
     session_idle_s: float
 

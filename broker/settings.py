@@ -18,7 +18,8 @@ from toolcell._shared.archive import MAX_INDEX_BYTES
 from toolcell._shared.limits import LIMIT_NAMES, MB, Limits
 from toolcell._shared.protocol import Isolation, Policy
 
-_CHUNK_BYTES = 512 * 1024
+_CHUNK_BYTES = 256 * 1024
+_BINARY_CHUNK_BYTES = 512 * 1024
 _VALUE_MB = 64
 
 
@@ -60,6 +61,7 @@ class Settings(Struct, frozen=True):
         return Sizes(
             message_bytes=self.max_message_bytes,
             chunk_bytes=min(_CHUNK_BYTES, self.max_message_bytes // 2),
+            binary_chunk_bytes=min(_BINARY_CHUNK_BYTES, self.max_message_bytes // 2),
             value_bytes=self.max_value_mb * MB,
             state_bytes=self.max_state_mb * MB,
             workspace_bytes=self.workspace_mb * MB,

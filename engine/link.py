@@ -58,6 +58,7 @@ class Link:
 
     def __init__(self, channel: socket.socket, sizes: Sizes) -> None:
         self.sizes = sizes
+        self.chunk_bytes = sizes.chunk_bytes  # Each job sets it.
         self.lock = threading.RLock()
         self._channel = channel
         self._waited_s = self._waiting_since = 0.0
@@ -197,13 +198,13 @@ class Link:
             on_end(None)
 
     def _prepare_for(self, blob_bytes: int) -> None:
-        if blob_bytes > WINDOW * self.sizes.chunk_bytes:
+        if blob_bytes > WINDOW * self.chunk_bytes:
             allocator.keep_freed_chunks()
 
     def _fill_window(self) -> None:
         while self._downloads and len(self._window) < WINDOW:
             download = self._downloads[0]
-            length = min(self.sizes.chunk_bytes, download.blob.size - download.requested_bytes)
+            length = min(self.chunk_bytes, download.blob.size - download.requested_bytes)
             if download.failed or not length:
                 self._downloads.popleft()
                 continue

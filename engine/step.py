@@ -46,6 +46,7 @@ class Step:
         self._job, self._link, self._workspace = job, link, files
         self._namespace, self._toolbox = namespace, namespace.toolbox
         self._live = None if job.session == "end" else live  # Set if another step can follow.
+        link.chunk_bytes = link.sizes.chunk_limit(job)
         self._budget = Budget(job.limits, link, in_session=bool(live))
         self._error: ProgramError | None = None
         self._unrestored: dict[str, str] = {}  # The reason for each name.

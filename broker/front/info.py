@@ -37,6 +37,7 @@ def describe(settings: Settings, config: JailConfig, installed: dict[str, str]) 
             max_sessions=settings.max_sessions,
             session_idle_s=settings.session_idle_s,
             chunk_bytes=config.sizes.chunk_bytes,
+            binary_chunk_bytes=config.sizes.binary_chunk_bytes,
         ),
         packages=installed,
         features=FEATURES,

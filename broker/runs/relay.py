@@ -78,7 +78,6 @@ class Relay:
         """`ids` numbers the requests to the client, and outlives the run. `now` tells the time."""
         self.tool_calls = 0
         self.closed = self._interrupted = False
-        self._binary = request.binary
         self._job, self._limits, self._sizes = request.job, request.limits, sizes
         self._ids, self._now = ids, now
         self._decoder = framing.Decoder(sizes.message_bytes)
@@ -90,8 +89,8 @@ class Relay:
         self._client_reads: dict[Id | None, _ClientRead] = {}
         self._last_read_id = jsonrpc.EXECUTE_ID
         self._calls_in_flight = self._args_blob_bytes = 0
-        self._client_offers = Offers(sizes.chunk_bytes)
-        self._executor_offers = Offers(sizes.chunk_bytes)
+        self._client_offers = Offers(sizes.chunk_limit(self._job))
+        self._executor_offers = Offers(sizes.chunk_limit(self._job))
         self._delivered = False
         for blob in (self._job.inputs_blob, self._job.files_blob, self._job.state_blob):
             if blob:
@@ -219,7 +218,7 @@ class Relay:
         _require(len(chunk) == self._client_reads[id].length, "a chunk has the wrong length")
         self._executor_offers.end_read()
         client_id = self._client_reads.pop(id).id
-        if self._binary and isinstance(client_id, int) and 0 <= client_id < MAX_COUNT:
+        if self._job.binary and isinstance(client_id, int) and 0 <= client_id < MAX_COUNT:
             self._to_client(pack_chunk(client_id, chunk))
         else:
             self._to_client(jsonrpc.result(client_id, chunk))

@@ -20,14 +20,13 @@ class CheckedRequest(Struct, frozen=True):
     job: Job  # Without the inputs and the tools' schemas, which are large once decoded.
     limits: Limits
     message: bytes  # What the executor is sent.
-    binary: bool  # Whether the client takes chunks as binary messages.
 
 
 def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     """Return the request with its defaults filled in, or raise `RpcError`."""
     params = msgspec.structs.asdict(jsonrpc.convert(raw, ExecuteParams))
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
-    loosest, binary = identity.loosest_policy, params.pop("binary")
+    loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
         params["tools"] = ()
         params["keep_state"] |= params["session"] == "save"
@@ -49,7 +48,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
         )
     tools = job.tools and tuple(ToolSpec(tool.name) for tool in job.tools)
     job = msgspec.structs.replace(job, tools=tools, inputs=None)
-    return CheckedRequest(job, limits, message, binary)
+    return CheckedRequest(job, limits, message)
 
 
 def check_blob_size(what: str, blob: Blob, max_bytes: int, flag: str) -> None:

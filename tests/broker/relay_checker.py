@@ -69,7 +69,7 @@ class Checker:
         self.relay = Relay(request, sizes, itertools.count(101), lambda: self.now)
         self.now = 0  # The scenario moves it on.
         self.job, self.limits, self.sizes = request.job, request.limits, sizes
-        self.binary = request.binary
+        self.binary = request.job.binary
         self.verdict = None
         self.interrupted = False
         self.abandoned_reads = {}  # What the executor owed when it was interrupted.

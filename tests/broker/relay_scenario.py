@@ -20,6 +20,7 @@ from toolcell._shared.protocol import WINDOW, Code
 SIZES = Sizes(
     message_bytes=2048,
     chunk_bytes=16,
+    binary_chunk_bytes=16,
     value_bytes=100,
     state_bytes=120,
     workspace_bytes=150,

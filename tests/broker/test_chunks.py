@@ -110,7 +110,7 @@ def test_blob_of_an_earlier_step_is_no_longer_on_offer(server):
 def test_file_passes_through_the_broker_whatever_its_bytes_would_cost_as_json(flags):
     code = "open('f', 'wb').write(b'[{' * 25 * 2**20)"
     with Server(*flags) as server, server.connect(max_size=None) as client:
-        chunk_bytes = client.ask("info")["result"]["limits"]["chunk_bytes"]
+        chunk_bytes = client.ask("info")["result"]["limits"]["binary_chunk_bytes"]
         before = peak_mb(server.process)
         client.start(code, chunks=True, binary=True)
         deliver = client.receive()

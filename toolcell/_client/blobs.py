@@ -59,6 +59,7 @@ class BlobTransfers:
         self._limits = connection.info.limits
         self.max_receive_bytes = max_receive_bytes
         self.binary = "binary" in connection.info.features
+        self._chunk_bytes = self._limits.binary_chunk_bytes or self._limits.chunk_bytes
         self._on_progress = on_progress
         self._ids = itertools.count()
         self._offers: dict[int, _Offer] = {}
@@ -81,7 +82,7 @@ class BlobTransfers:
         """Answer a `read` request from the server."""
         read = wire.convert(request.params, wire.ChunkRequest)
         offer = self._offers.get(read.blob)
-        if offer is None or read.length > self._limits.chunk_bytes:
+        if offer is None or read.length > self._chunk_bytes:
             await self._connection.send(
                 wire.error(request.id, Code.INVALID_PARAMS, "no such chunk")
             )
@@ -124,7 +125,7 @@ class BlobTransfers:
             if blob.size > limit:
                 raise TransferError(f"{blob.size} bytes are over the limit of {limit} ({name})")
         allocator.keep_freed_chunks()
-        done, step = 0, self._limits.chunk_bytes
+        done, step = 0, self._chunk_bytes
         pending: collections.deque[asyncio.Future[wire.ServerMessage]] = collections.deque()
         offsets = iter(range(0, blob.size, step))
         async with self._fetching:

@@ -80,11 +80,21 @@ class Read(Payload, frozen=True):
 
 
 class CallParams(Payload, frozen=True):
-    """The params of `call_tool`, with exactly one of `args` and `args_blob`."""
+    """The params of `call_tool`, with exactly one of `args`, `args_blob` and `held`."""
 
     tool: Name
     args: dict[str, Any] | None = None
     args_blob: Blob | None = None
+    held: Name | None = None
+
+
+class Record(Payload, frozen=True):
+    """The params of `record`: what a pausable run needs in order to be replayed."""
+
+    data: str = ""
+    abandoned: tuple[Name, ...] = ()
+    full: bool = False
+    blocked: bool = False
 
 
 class Delivery(Payload, frozen=True):
@@ -122,6 +132,13 @@ class JobBase(Payload, frozen=True):
     files_blob: Blob | None = None
     state_blob: Blob | None = None
     session: SessionStep | None = None
+    pausable: bool = False
+    recording_blob: Blob | None = None
+
+    @property
+    def blobs(self) -> list[Blob]:
+        offers = self.inputs_blob, self.files_blob, self.state_blob, self.recording_blob
+        return [blob for blob in offers if blob]
 
 
 class Job(JobBase, frozen=True):

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from jsonrpc import CallParams, Count, Delivery, JobBase, Payload, ProgramError, Read
+from jsonrpc import CallParams, Count, Delivery, JobBase, Payload, ProgramError, Read, Record
 from toolcell._shared.limits import Limits
 from toolcell._shared.protocol import EndingReason, Isolation, Policy, Stream
 
 # What a client may ask for beyond a plain run. Add a name with each new capability.
-FEATURES = ("binary", "chunks", "large_state", "sessions", "state", "stream")
+FEATURES = ("binary", "chunks", "large_state", "pausing", "sessions", "state", "stream")
 
 if typing.TYPE_CHECKING:
     RequestedLimits = Payload
@@ -144,5 +144,6 @@ SERVER_METHODS = {
     "read": Method(Read, bytes),
     "deliver": Method(Delivery, None),
     "output": Method(OutputParams, None, id="none"),
+    "record": Method(Record, None, id="none"),
     "session_ending": Method(SessionEndingParams, None, id="none"),
 }

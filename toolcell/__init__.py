@@ -13,6 +13,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSession",
     "Call",
+    "Defer",
     "Result",
     "RunError",
     "Sandbox",
@@ -20,19 +21,22 @@ __all__ = [
     "Tool",
     "ToolcellError",
     "Usage",
+    "current_call",
 ]
 
 if TYPE_CHECKING:
-    from toolcell._errors import ToolcellError
+    from toolcell._errors import Defer, ToolcellError
     from toolcell._result import Call, Result, RunError, Usage
     from toolcell._sandbox import AsyncSandbox, Sandbox
     from toolcell._session import AsyncSession, Session
+    from toolcell._tools.context import current_call
     from toolcell._tools.tool import Tool
 else:
     _MODULE_OF = {
         "AsyncSandbox": "_sandbox",
         "AsyncSession": "_session",
         "Call": "_result",
+        "Defer": "_errors",
         "Result": "_result",
         "RunError": "_result",
         "Sandbox": "_sandbox",
@@ -40,6 +44,7 @@ else:
         "Tool": "_tools.tool",
         "ToolcellError": "_errors",
         "Usage": "_result",
+        "current_call": "_tools.context",
     }
 
     def __getattr__(name):

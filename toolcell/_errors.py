@@ -14,14 +14,27 @@ class ToolcellError(Exception):
 
     `code` is the JSON-RPC error code or the HTTP status, if there was one. `retryable` is true
     when the program did not start and the same request may work later. `calls` lists the tool
-    calls of a run that was cut off.
+    calls of a run that was cut off, and `checkpoint` resumes it if it was pausable.
     """
+
+    checkpoint: bytes | None = None
 
     def __init__(self, message: str, code: int | None = None, retryable: bool = False) -> None:
         super().__init__(message)
         self.code = code
         self.retryable = retryable
         self.calls: list[Call] = []
+
+
+class Defer(Exception):
+    """Raise it in a tool whose result comes later, as `resume(..., results={call.id: value})`.
+
+    With `needs_approval`, the tool has not acted yet, and is called again once it is approved.
+    """
+
+    def __init__(self, *args: object, needs_approval: bool = False) -> None:
+        super().__init__(*args)
+        self.needs_approval = needs_approval
 
 
 class TryAgainError(ToolcellError):

@@ -13,9 +13,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from toolcell._shared import program_json
 
 Status = Literal[
-    "completed", "error", "timeout", "memory", "crashed", "forbidden", "tool_limit", "cancelled"
+    "completed",
+    "error",
+    "timeout",
+    "memory",
+    "crashed",
+    "forbidden",
+    "tool_limit",
+    "cancelled",
+    "paused",
 ]
-CallStatus = Literal["running", "succeeded", "failed"]
+CallStatus = Literal["running", "succeeded", "failed", "pending"]
+Approval = Literal["needed", "granted", "denied"]
 
 _MAX_LISTED = 20
 _MAX_ITEM_CHARS = 200
@@ -33,6 +42,9 @@ class Call:
     args: dict[str, Any] | None  # None where they were unreadable, or too large to keep.
     status: CallStatus
     error: str | None = None
+    id: str = field(default="", repr=False, compare=False)  # The same in every resume of its run.
+    duration_ms: float | None = field(default=None, repr=False, compare=False)
+    approval: Approval | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.tool}({_arguments(self)})"
@@ -89,6 +101,7 @@ class Result:
     state_dropped_reasons: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     restarted: bool = field(default=False, repr=False, compare=False)
     session_note: str = field(default="", repr=False, compare=False)
+    checkpoint: bytes | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -108,7 +121,7 @@ class Result:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Give a pickle from an earlier release the fields that it lacks."""
         vars(self).update({"state_dropped_reasons": {}, "restarted": False, "session_note": ""})
-        vars(self).update(fields)
+        vars(self).update({"checkpoint": None} | fields)
 
     def _with(self, **changes: object) -> "Result":
         """As `dataclasses.replace`, but a large value stays undecoded."""
@@ -119,6 +132,11 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.status == "completed"
+
+    @property
+    def pending(self) -> list[Call]:
+        """The calls that wait for an approval, or for the result that their tool has deferred."""
+        return [call for call in self.calls if call.status == "pending"]
 
     def text(self) -> str:
         """Return what to show the model that wrote the program."""
@@ -138,9 +156,14 @@ class Result:
                 f"{name} ({why[name]})" if name in why else name for name in self.state_dropped
             )
             parts.append(f"Not kept for the next run: {short_list(named)}")
-        if self.calls and not self.ok:
+        if pending := self.pending:
+            state = "is paused at" if self.status == "paused" else "was stopped while waiting for"
+            parts.append(f"The program {state} these tool calls:")
+            parts.extend(_call_lines(pending))
+        made = [call for call in self.calls if call.status != "pending"]
+        if made and not self.ok:
             parts.append("These tool calls were already made, so do not repeat their effects:")
-            parts.extend(_call_lines(self.calls))
+            parts.extend(_call_lines(made))
         elif running := [call for call in self.calls if call.status == "running"]:
             parts.append("The program ended before these tool calls did:")
             parts.extend(_call_lines(running))
@@ -185,6 +208,14 @@ def _arguments(call: Call) -> str:
     return clip(text, _MAX_ITEM_CHARS)
 
 
+def _outcome(call: Call) -> str:
+    if call.status == "pending":
+        return "needs approval" if call.approval == "needed" else "no result yet"
+    if call.status == "failed" and call.approval in ("needed", "denied"):
+        return "denied" if call.approval == "denied" else "not approved, and not run"
+    return _OUTCOMES[call.status]
+
+
 def _call_lines(calls: list[Call]) -> list[str]:
     """For each tool and outcome, list a few calls and then the arguments of the others.
 
@@ -192,7 +223,7 @@ def _call_lines(calls: list[Call]) -> list[str]:
     """
     groups: dict[tuple[str, str], list[Call]] = {}
     for call in calls:
-        groups.setdefault((call.tool, _OUTCOMES[call.status]), []).append(call)
+        groups.setdefault((call.tool, _outcome(call)), []).append(call)
     shown = sorted(groups, key=lambda key: len(groups[key]))[:_MAX_CALL_GROUPS]
     per_group = max(3, _MAX_LISTED // len(shown))
     blocks, room = {}, _MAX_FURTHER_CALLS_CHARS

@@ -12,12 +12,14 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
 
+from toolcell._client import pausing
 from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_callbacks
 from toolcell._client.core import ClientCore, notice_closed_sockets
 from toolcell._client.endpoint import Endpoint
-from toolcell._client.options import Options
+from toolcell._client.journal import Decisions
+from toolcell._client.options import Options, ResumeOptions
 from toolcell._client.request import PreparedRun
-from toolcell._client.session import SessionCore
+from toolcell._client.session import SessionCore, resume_anywhere
 from toolcell._client.session_jobs import SessionJobs
 from toolcell._client.settings import ClientSettings
 from toolcell._client.workers import in_thread
@@ -122,12 +124,27 @@ class AsyncSandbox(_SandboxBase):
         await notice_closed_sockets()
         return await self._core.run(prepared, asyncio.create_task)
 
+    async def resume(
+        self,
+        checkpoint: bytes,
+        tools: Tools = (),
+        *,
+        approve: Iterable[str] = (),
+        deny: Mapping[str, str] | Iterable[str] = (),
+        results: Mapping[str, object] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Result:
+        """Go on with a paused run. The arguments are as on `Sandbox`."""
+        decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
+        job = await in_thread(pausing.restore, checkpoint, tools, decisions, options, redactor)
+        return await resume_anywhere(self._core, job, asyncio.create_task)
+
     def session(
         self,
         tools: Tools = (),
         *,
         setup: str | None = None,
-        autosave: bool = False,
+        autosave: bool | None = None,
         rollback: bool = False,
         **options: Unpack[Options],
     ) -> AsyncSession:
@@ -184,20 +201,43 @@ class Sandbox(_SandboxBase):
         prepared = PreparedRun(code, tools, queue_callbacks(options, callbacks))
         return self._loops.wait(lambda: self._core.run(prepared, self._loops.start_tool), callbacks)
 
+    def resume(
+        self,
+        checkpoint: bytes,
+        tools: Tools = (),
+        *,
+        approve: Iterable[str] = (),
+        deny: Mapping[str, str] | Iterable[str] = (),
+        results: Mapping[str, object] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Result:
+        """Go on with a paused run, which any process may have started on any server.
+
+        `approve` has the ids of calls to make, `deny` those that raise `ToolError`, each with a
+        message, and `results` those of deferred calls, each with its value. Others stay pending.
+        """
+        callbacks: CallbackQueue = queue.SimpleQueue()
+        decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
+        queued = queue_callbacks(options, callbacks)
+        job = pausing.restore(checkpoint, tools, decisions, queued, redactor)
+        return self._loops.wait(
+            lambda: resume_anywhere(self._core, job, self._loops.start_tool), callbacks
+        )
+
     def session(
         self,
         tools: Tools = (),
         *,
         setup: str | None = None,
-        autosave: bool = False,
+        autosave: bool | None = None,
         rollback: bool = False,
         **options: Unpack[Options],
     ) -> Session:
         """Start one process for many steps. `setup` runs first in it, and in any that replaces it.
 
-        `autosave` saves after each step. `rollback` does too, and takes back a step that is
-        stopped before its end. `state`, `inputs` and `files` are loaded at the
-        start, and the other options are the defaults of each step.
+        `autosave` saves after each step, and is the default if steps can pause. `rollback` saves
+        too, and takes back a step that is stopped before its end. `state`, `inputs` and `files` are
+        loaded at the start, and the other options are the defaults of each step.
         """
         jobs = SessionJobs(tools, setup, options)
         core = SessionCore(

@@ -3,13 +3,16 @@
 import contextlib
 import queue
 import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
+from toolcell._client import pausing
 from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_callbacks
 from toolcell._client.core import ClientCore, notice_closed_sockets
-from toolcell._client.options import Options
+from toolcell._client.journal import Decisions
+from toolcell._client.options import Options, ResumeOptions
 from toolcell._client.session import SessionCore
+from toolcell._client.workers import in_thread
 from toolcell._errors import ToolcellError
 from toolcell._result import Result
 from toolcell._shared.limits import LIMIT_NAMES
@@ -37,6 +40,14 @@ class _SessionBase:
         """The names that the last save could not keep, each with the reason."""
         return dict(self._session.state_dropped)
 
+    async def _resume(
+        self, checkpoint: bytes, tools: Tools | None, decisions: Decisions, options: ResumeOptions
+    ) -> Result:
+        tools = self._session.jobs.tools if tools is None else tools
+        redactor = self._core.settings.redactor
+        job = await in_thread(pausing.restore, checkpoint, tools, decisions, options, redactor)
+        return await self._session.resume(job)
+
     def _definition(self, tools: Tools | None, info: dict[str, Any]) -> dict[str, Any]:
         options: dict[str, Any] = dict(self._session.jobs.options)
         limits = info["limits"] | {name: options[name] for name in LIMIT_NAMES if name in options}
@@ -58,6 +69,21 @@ class AsyncSession(_SessionBase):
         await notice_closed_sockets()
         callbacks = self._session.jobs.callbacks(options)
         return await self._session.run(code, tools, options, callbacks)
+
+    async def resume(
+        self,
+        checkpoint: bytes,
+        tools: Tools | None = None,
+        *,
+        approve: Iterable[str] = (),
+        deny: Mapping[str, str] | Iterable[str] = (),
+        results: Mapping[str, object] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Result:
+        """Go on with a paused step of any session. This session then continues from that step."""
+        await notice_closed_sockets()
+        options |= self._session.jobs.callbacks(options)
+        return await self._resume(checkpoint, tools, Decisions(approve, deny, results), options)
 
     async def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""
@@ -98,6 +124,22 @@ class Session(_SessionBase):
         """Run one step. `tools` replaces the session's. Ctrl-C interrupts the step."""
         return self._wait(lambda queued: self._session.run(code, tools, options, queued), options)
 
+    def resume(
+        self,
+        checkpoint: bytes,
+        tools: Tools | None = None,
+        *,
+        approve: Iterable[str] = (),
+        deny: Mapping[str, str] | Iterable[str] = (),
+        results: Mapping[str, object] | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Result:
+        """Go on with a paused step of any session. This session then continues from that step."""
+        decisions = Decisions(approve, deny, results)
+        return self._wait(
+            lambda queued: self._resume(checkpoint, tools, decisions, options | queued), options
+        )
+
     def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""
         return self._wait(self._session.save, {})
@@ -112,7 +154,7 @@ class Session(_SessionBase):
             return self._wait(self._session.close, {})
         return None
 
-    def _wait(self, work: Callable[[Options], Awaitable[T]], options: Options) -> T:
+    def _wait(self, work: Callable[[Options], Awaitable[T]], options: ResumeOptions) -> T:
         callbacks: CallbackQueue = queue.SimpleQueue()
         queued = queue_callbacks(self._session.jobs.callbacks(options), callbacks)
         return self._loops.wait(lambda: work(queued), callbacks)

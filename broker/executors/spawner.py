@@ -48,6 +48,7 @@ def _environment() -> dict[str, str]:
         "LANG": "C.UTF-8",
         "TZ": "UTC",
         "MALLOC_ARENA_MAX": "2",  # Each arena reserves 64 MB of the address-space limit.
+        "PYTHONHASHSEED": "1",  # A replay, on any server, must find each set in the same order.
         "PYTHONPATH": os.pathsep.join(extra_paths),
     }
 

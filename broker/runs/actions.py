@@ -8,7 +8,7 @@ from jsonrpc import Outcome, RpcError
 
 # How a run ends: with the program's own outcome, or with the broker's reason for stopping it.
 Verdict = Outcome | RpcError
-CallOutcome = Literal["succeeded", "failed", "unlisted", "unanswered"]
+CallOutcome = Literal["succeeded", "failed", "held", "unlisted", "unanswered"]
 
 
 class SendToClient(Struct, frozen=True):

@@ -34,6 +34,7 @@ from jsonrpc import (
     Id,
     Outcome,
     Read,
+    Record,
     Request,
     Response,
     RpcError,
@@ -60,6 +61,7 @@ class _ExecutorRequest(Struct, frozen=True):
     tool: str = ""
     args_bytes: int = 0
     args_blob: Blob | None = None
+    is_repeat: bool = False
 
 
 class _ClientRead(Struct, frozen=True):
@@ -92,9 +94,9 @@ class Relay:
         self._client_offers = Offers(sizes.chunk_limit(self._job))
         self._executor_offers = Offers(sizes.chunk_limit(self._job))
         self._delivered = False
-        for blob in (self._job.inputs_blob, self._job.files_blob, self._job.state_blob):
-            if blob:
-                self._client_offers.add(blob)
+        self._held_calls = self._recorded_bytes = 0
+        for blob in self._job.blobs:
+            self._client_offers.add(blob)
 
     @property
     def waits_for_client(self) -> bool:
@@ -172,7 +174,11 @@ class Relay:
                 self._args_blob_bytes -= request.args_blob.size
                 self._executor_offers.withdraw(request.args_blob)
             size = response.result_blob.size if response.result_blob else len(response.result)
-            self._record(request, "failed" if failed else "succeeded", size)
+            if self._job.pausable and response.error and response.error.code == Code.HELD:
+                self._held_calls += not request.is_repeat
+                self._record(request, "held")
+            else:
+                self._record(request, "failed" if failed else "succeeded", size)
         return self._take_actions()
 
     def interrupt(self) -> list[Action]:
@@ -225,9 +231,13 @@ class Relay:
 
     def _on_call_tool(self, id: int, message: Request) -> RpcError | None:
         call = jsonrpc.convert(message.params, CallParams)
-        _require((call.args is None) != (call.args_blob is None), "a call needs its args, once")
+        forms = call.args, call.args_blob, call.held
+        _require(forms.count(None) == len(forms) - 1, "a call needs its args, once")
         _require(self._calls_in_flight < MAX_CALLS_IN_FLIGHT, "too many calls are in flight")
-        if self.tool_calls >= self._limits.tool_calls:
+        if call.held:  # Each may be asked for once more, and has been counted.
+            _require(self._held_calls > 0, "no call is held")
+            self._held_calls -= 1
+        elif self.tool_calls >= self._limits.tool_calls:
             if self._job.session:
                 self._fail(id, _INTERRUPTED)
             return RpcError(
@@ -235,7 +245,8 @@ class Relay:
                 f"The program was stopped at its limit of {self._limits.tool_calls} tool calls "
                 "(tool_calls). Ask for more in each call, or split the work over several runs.",
             )
-        self.tool_calls += 1
+        else:
+            self.tool_calls += 1
         blob = call.args_blob
         args_bytes = blob.size if blob else len(message.params)
         if self._job.tools is not None and call.tool not in self._tool_names:
@@ -249,7 +260,7 @@ class Relay:
         if self._job.stream:
             self._actions.append(FlushOutput())
         request = _ExecutorRequest(
-            id, "call_tool", self._now(), tool=call.tool, args_bytes=args_bytes, args_blob=blob
+            id, "call_tool", self._now(), 0, call.tool, args_bytes, blob, is_repeat=bool(call.held)
         )
         if self._ask_client(request, call):
             self._calls_in_flight += 1
@@ -279,12 +290,26 @@ class Relay:
         request = _ExecutorRequest(id, "deliver", self._now())
         _require(self._ask_client(request, delivery), "the delivery is too large")
 
+    def _on_record(self, _: int, message: Request) -> RpcError | None:
+        """The client gets it as a notification, and nobody answers."""
+        _require(self._job.pausable, "the run is not pausable")
+        record = jsonrpc.convert(message.params, Record)
+        notification = jsonrpc.notification("record", record)
+        self._recorded_bytes += len(notification)
+        _require(len(notification) <= self._sizes.message_bytes, "a record is too large")
+        _require(self._recorded_bytes <= self._sizes.value_bytes, "the recording is too long")
+        self._to_client(notification)
+        if record.blocked:
+            return RpcError(Code.PAUSED, "The program was stopped, since it waits for held calls.")
+        return None
+
     _EXECUTOR_METHODS: ClassVar[
         Mapping[str, Callable[["Relay", int, Request], RpcError | None]]
     ] = {
         "call_tool": _on_call_tool,
         "read": _on_read,
         "deliver": _on_deliver,
+        "record": _on_record,
     }
 
     def _accept_offer(self, blob: Blob, max_bytes: int) -> None:

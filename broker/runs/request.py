@@ -28,7 +28,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
     loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
-        params["tools"] = ()
+        params["tools"], params["pausable"] = (), False
         params["keep_state"] |= params["session"] == "save"
     params["policy"] = params["policy"] or loosest
     if params["keep_state"]:  # A client that states no size may not expect more than a value's.
@@ -38,7 +38,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     if _POLICIES.index(job.policy) > _POLICIES.index(loosest):
         raise _refusal(f"policy `{job.policy}` is looser than the server's --policy {loosest}")
     _check_names(job)
-    if job.inputs_blob or job.state_blob or job.files_blob or job.keep_state:
+    if job.blobs or job.keep_state:
         _check_blobs(job, sizes)
     message = jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", job)
     if len(message) > sizes.message_bytes:
@@ -92,6 +92,7 @@ def _check_blobs(job: Job, sizes: Sizes) -> None:
         for what, blob, max_bytes, flag in (
             ("inputs_blob", job.inputs_blob, sizes.value_bytes, "--max-value-mb"),
             ("state_blob", job.state_blob, sizes.state_bytes, state_flag),
+            ("recording_blob", job.recording_blob, sizes.value_bytes, "--max-value-mb"),
             ("files_blob", job.files_blob, sizes.archive_bytes, "--workspace-mb"),
         )
         if blob

@@ -45,24 +45,20 @@ class ArgumentReader:
         self._tools, self._blobs = tools, blobs
         self._value_bytes, self._max_decoded_bytes = value_bytes, max_decoded_bytes
         self._blob_bytes = self._decoded_bytes = 0  # Of all the calls in flight.
-        self._recorded_bytes = self._recorded_decoded_bytes = 0
         self._decoding = asyncio.Lock()
         self._rest_until = 0.0
 
-    async def read(
-        self, request: wire.CallRequest, held: Reservation
-    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """Return the arguments, and a copy for the record, or None if they are too large for it.
+    async def fetch(self, request: wire.CallRequest, held: Reservation) -> bytes:
+        """Return the JSON or raise `TransferError`. Either way, the caller must release `held`."""
+        if not (blob := request.args_blob):
+            return bytes(request.args) or b"{}"
+        room = self._value_bytes - self._blob_bytes
+        held.blob_bytes = blob.size
+        self._blob_bytes += blob.size
+        return await self._blobs.fetch(blob, room, "--max-value-mb")
 
-        The record needs a copy of its own because the tool may change the objects that it gets.
-        Raise ValueError or `TransferError`. Either way, the caller must release `held`.
-        """
-        data = bytes(request.args) or b"{}"
-        if blob := request.args_blob:
-            room = self._value_bytes - self._blob_bytes
-            held.blob_bytes = blob.size
-            self._blob_bytes += blob.size
-            data = await self._blobs.fetch(blob, room, "--max-value-mb")
+    async def decode(self, name: str, data: bytes, held: Reservation) -> dict[str, Any]:
+        """Return the arguments for the tool of that name, or raise ValueError."""
         worst = len(data) * json_cost.MAX_COST_PER_BYTE
         room = self._max_decoded_bytes - self._decoded_bytes
         if is_small := len(data) <= program_json.SMALL_BYTES and worst <= room:
@@ -72,10 +68,10 @@ class ArgumentReader:
             args = await self._decode_large(data, held)
         if not isinstance(args, dict):
             raise ValueError("they are not an object")
-        if tool := self._tools.get(request.tool):
+        if tool := self._tools.get(name):
             estimate = tool._signature.conversion_bytes
             self._reserve(held, estimate(args) if is_small else await in_thread(estimate, args))
-        return args, self._record(data)
+        return args
 
     def release(self, held: Reservation) -> None:
         self._blob_bytes -= held.blob_bytes
@@ -106,7 +102,15 @@ class ArgumentReader:
         finally:
             self._rest_until = time.monotonic() + _REST_FACTOR * (time.thread_time() - started)
 
-    def _record(self, data: bytes) -> dict[str, Any] | None:
+
+class ArgumentRecords:
+    """Makes the copies for `Result.calls`. The tool may change the objects that it gets."""
+
+    def __init__(self) -> None:
+        self._recorded_bytes = self._recorded_decoded_bytes = 0
+
+    def copy(self, data: bytes) -> dict[str, Any] | None:
+        """Decode arguments that have been checked, or return None if they are too large to keep."""
         room = _MAX_RECORDED_RUN_BYTES - self._recorded_bytes
         if len(data) > min(_MAX_RECORDED_CALL_BYTES, room):
             return None

@@ -14,17 +14,18 @@ from typing import Any, TypeVar
 from toolcell._client import forks, nesting
 from toolcell._client.core import ClientCore
 from toolcell._client.loop_thread import LoopThread
-from toolcell._client.options import CALLBACKS, Options
+from toolcell._client.options import CALLBACKS, ResumeOptions
 from toolcell._errors import ToolcellError, bad_request, closed_error
 
 T = TypeVar("T")
+AnyOptions = TypeVar("AnyOptions", bound=ResumeOptions)
 # Callbacks for the thread that waits to call, and then None when the work is over.
 CallbackQueue = queue.SimpleQueue[Callable[[], object] | None]
 
 _WAIT_STEP_S = 0.2  # On Windows, Ctrl-C cannot interrupt a wait, so wait in short steps.
 
 
-def queue_callbacks(options: Options, callbacks: CallbackQueue) -> Options:
+def queue_callbacks(options: AnyOptions, callbacks: CallbackQueue) -> AnyOptions:
     """Return `options` with callbacks that only put their calls on the queue."""
 
     def enqueue(callback: Any, *args: object) -> None:

@@ -3,19 +3,25 @@
 Whatever is wrong with a call's arguments, its tool or its result fails that call alone.
 """
 
+import dataclasses
+import os
+import time
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from msgspec import Raw
 
 from toolcell._client import nesting, wire
-from toolcell._client.arguments import ArgumentReader, Reservation
+from toolcell._client.arguments import ArgumentReader, ArgumentRecords, Reservation
 from toolcell._client.blobs import BlobTransfers, TransferError
+from toolcell._client.call_ids import CallIds
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.invoke import Failure, ToolInvoker
 from toolcell._errors import bad_server
 from toolcell._result import Call, clip
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
 from toolcell._shared.protocol import Code
+from toolcell._tools import context
 
 _MAX_ERROR_CHARS = 4000
 # Once a run's records hold this much of its calls' errors, they keep only the start of each.
@@ -25,6 +31,8 @@ _ENVELOPE_BYTES = 1024  # Room for the JSON-RPC members around a result.
 
 
 class CallDispatcher:
+    """For a run that cannot pause, and so makes no call of a tool that needs approval."""
+
     def __init__(
         self,
         connection: SandboxConnection,
@@ -33,72 +41,127 @@ class CallDispatcher:
         max_decoded_bytes: int,
         on_call: Callable[[Call], Awaitable[None]],
     ) -> None:
-        self.records: list[Call] = []
+        self.count = 0
         self._connection, self._limits = connection, connection.info.limits
         self._invoker, self._blobs, self._on_call = invoker, blobs, on_call
         self._arguments = ArgumentReader(
             invoker.tools, blobs, self._limits.value_bytes, max_decoded_bytes
         )
-        self._count = self._in_flight = self._error_chars = 0
+        self._ids = CallIds(os.urandom(16).hex())
+        self._copies = ArgumentRecords()
+        self._records: dict[str, Call] = {}
+        self._in_flight = self._error_chars = 0
 
-    def count_call(self) -> None:
+    @property
+    def records(self) -> list[Call]:
+        return list(self._records.values())
+
+    def count_call(self, request: wire.CallRequest) -> None:
         """Count a new call. The server enforces these limits too, but is not trusted to."""
-        self._count += 1
+        self.count += not self._is_repeat(request)
         self._in_flight += 1
-        if self._in_flight > MAX_CALLS_IN_FLIGHT or self._count > self._limits.tool_calls:
+        if self._in_flight > MAX_CALLS_IN_FLIGHT or self.count > self._limits.tool_calls:
             raise bad_server("it sent more tool calls than its limits allow")
+
+    def _is_repeat(self, request: wire.CallRequest) -> bool:
+        if request.held:
+            raise bad_server("it asked for a call that is not held")
+        return False
 
     async def answer(self, id: wire.Id, request: wire.CallRequest) -> None:
         """Make a call that has been counted, and send its reply."""
-        held = Reservation()
+        reserved = Reservation()
         try:
-            reply = await self._make_call(id, request, held)
+            reply = await self._make_call(id, request, reserved)
         finally:
-            self._arguments.release(held)
+            self._arguments.release(reserved)
             self._in_flight -= 1
         await self._connection.send(reply)
 
-    async def _make_call(self, id: wire.Id, request: wire.CallRequest, held: Reservation) -> bytes:
-        tool = request.tool
-        try:
-            args, recorded_args = await self._arguments.read(request, held)
-        except (ValueError, TransferError) as error:
-            reply, message = self._error(id, f"the arguments of {tool} cannot be read: {error}")
-            self.records.append(Call(tool, None, "failed", message))
-            await self._on_call(self.records[-1])
-            return reply
-        index, call = len(self.records), Call(tool, recorded_args, "running")
-        self.records.append(call)
-        await self._on_call(call)
-        with nesting.calling():
-            is_small = recorded_args is not None
-            outcome = await self._invoker.invoke(tool, args, args_are_small=is_small)
-        if isinstance(outcome, bytes):
-            outcome = self._result_message(id, outcome)
-        if isinstance(outcome, Failure):
-            reply, message = self._error(id, outcome.message)
-            call = Call(tool, recorded_args, "succeeded" if outcome.ran else "failed", message)
+    async def _make_call(
+        self, id: wire.Id, request: wire.CallRequest, reserved: Reservation
+    ) -> bytes:
+        call, data = await self._receive(request, reserved)
+        args = await self._decode(call, data, reserved)
+        outcome: bytes | Failure
+        if isinstance(args, Failure):
+            outcome = args
         else:
-            reply, call = outcome, Call(tool, recorded_args, "succeeded")
-        self.records[index] = call
+            assert isinstance(data, bytes)
+            call = dataclasses.replace(call, args=self._copies.copy(data))
+            self._records[call.id] = call
+            await self._on_call(call)
+            if gated := await self._needs_approval(call, args):
+                refusal = Failure(f"{call.tool} needs approval, which cannot be asked for here")
+                outcome = refusal if gated is True else gated
+            else:
+                call, outcome = await self._invoke(call, args)
+        reply, outcome = self._reply(id, outcome)
+        call = self._records[call.id] = self._finished(call, outcome)
         await self._on_call(call)
         return reply
 
-    def _result_message(self, id: wire.Id, data: bytes) -> bytes | Failure:
-        if len(data) + _ENVELOPE_BYTES <= self._limits.max_message_bytes:
-            return wire.result(id, Raw(data))
+    async def _receive(
+        self, request: wire.CallRequest, reserved: Reservation
+    ) -> tuple[Call, bytes | Failure]:
+        """Return the call with its id, and its arguments as JSON."""
+        data: bytes | Failure
         try:
-            return wire.result(id, None, result_blob=self._blobs.offer(data))
-        except TransferError as error:
-            return Failure(f"the tool ran, but {error}", ran=True)
+            data = await self._arguments.fetch(request, reserved)
+        except (ValueError, TransferError) as error:
+            data = _unreadable(request.tool, error)
+        id = await self._ids.next(request.tool, data if isinstance(data, bytes) else b"")
+        return Call(request.tool, None, "running", id=id), data
 
-    def _error(self, id: wire.Id, message: str) -> tuple[bytes, str]:
-        """Return the reply, with text that fits and is valid Unicode, and the text to record."""
+    async def _decode(
+        self, call: Call, data: bytes | Failure, reserved: Reservation
+    ) -> dict[str, Any] | Failure:
+        if isinstance(data, Failure):
+            return data
+        try:
+            return await self._arguments.decode(call.tool, data, reserved)
+        except ValueError as error:
+            return _unreadable(call.tool, error)
+
+    async def _needs_approval(self, call: Call, args: dict[str, Any]) -> bool | Failure:
+        if not ((tool := self._invoker.tools.get(call.tool)) and tool.needs_approval):
+            return False
+        with nesting.calling(), context.serving(call):
+            return await self._invoker.needs_approval(tool, args)
+
+    async def _invoke(self, call: Call, args: dict[str, Any]) -> tuple[Call, bytes | Failure]:
+        """Return the call with its duration, and the tool's result as JSON."""
+        started, is_small = time.perf_counter(), call.args is not None
+        with nesting.calling(), context.serving(call):
+            outcome = await self._invoker.invoke(call.tool, args, args_are_small=is_small)
+        duration_ms = round((time.perf_counter() - started) * 1000, 3)
+        return dataclasses.replace(call, duration_ms=duration_ms), outcome
+
+    def _reply(self, id: wire.Id, outcome: bytes | Failure) -> tuple[bytes, bytes | Failure]:
+        """Return the message, and the outcome as the program will get it."""
+        if isinstance(outcome, bytes):
+            if len(outcome) + _ENVELOPE_BYTES <= self._limits.max_message_bytes:
+                return wire.result(id, Raw(outcome)), outcome
+            try:
+                return wire.result(id, None, result_blob=self._blobs.offer(outcome)), outcome
+            except TransferError as error:
+                outcome = Failure(f"the tool ran, but {error}", ran=True)
         # JSON spends up to 6 bytes on one character.
-        message = clip(message, min(_MAX_ERROR_CHARS, self._limits.max_message_bytes // 8))
+        message = clip(outcome.message, min(_MAX_ERROR_CHARS, self._limits.max_message_bytes // 8))
         message = message.encode(errors="replace").decode()
-        reply = wire.error(id, Code.TOOL_FAILED, message)
+        return wire.error(id, Code.TOOL_FAILED, message), Failure(message, outcome.ran)
+
+    def _finished(self, call: Call, outcome: bytes | Failure) -> Call:
+        if isinstance(outcome, bytes):
+            return dataclasses.replace(call, status="succeeded")
+        message = outcome.message
         self._error_chars += len(message)
         if self._error_chars > _MAX_RECORDED_ERROR_CHARS:
             message = clip(message, _SHORT_ERROR_CHARS)
-        return reply, message
+        return dataclasses.replace(
+            call, status="succeeded" if outcome.ran else "failed", error=message
+        )
+
+
+def _unreadable(tool: str, cause: Exception) -> Failure:
+    return Failure(f"the arguments of {tool} cannot be read: {cause}")

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from toolcell._client import forks, nesting, wire
+from toolcell._client import forks, nesting, pausing, wire
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.endpoint import Address, Endpoint
 from toolcell._client.invoke import StartTask
@@ -73,7 +73,8 @@ class ClientCore:
                 self._endpoint.stop()
 
     async def run(self, prepared: PreparedRun, start_task: StartTask) -> Result:
-        return await self.request(self._run_on_pool(prepared, start_task), start_task)
+        async with pausing.checkpoint_on_error(prepared):
+            return await self.request(self._run_on_pool(prepared, start_task), start_task)
 
     async def request(self, work: Callable[[bool], Awaitable[T]], start_task: StartTask) -> T:
         """Return `work(nested)`, which needs a place on the server. `nested` is true in a tool."""

@@ -17,7 +17,7 @@ from typing import Any
 
 from toolcell._client import tool_threads, wire
 from toolcell._client.workers import in_thread
-from toolcell._errors import ToolcellError
+from toolcell._errors import Defer, ToolcellError
 from toolcell._shared import values
 from toolcell._shared.redaction import Redactor
 from toolcell._tools.tool import Tool
@@ -33,6 +33,13 @@ _log = logging.getLogger("toolcell.tools")
 class Failure:
     message: str  # Of the program's `ToolError`.
     ran: bool = False  # The tool returned, and so has had its effect, but its result is unsendable.
+
+
+@dataclass(frozen=True)
+class Deferred(Failure):
+    """The tool has raised `Defer`. That is a failure only in a run that cannot pause."""
+
+    needs_approval: bool = False
 
 
 class ToolInvoker:
@@ -64,7 +71,28 @@ class ToolInvoker:
             outcome = await in_thread(self._call, tool, args)
         if isinstance(outcome, bytes | Failure):
             return outcome
-        return await self._await_tool(tool, outcome)
+        if isinstance(value := await self._await_tool(tool, outcome), Failure):
+            return value
+        if isinstance(value, int | float | None):
+            return self._encode(tool, value)
+        return await in_thread(self._encode, tool, value)
+
+    async def needs_approval(self, tool: Tool, args: dict[str, Any]) -> bool | Failure:
+        """Return a failure if the arguments are wrong, or if the tool's own question raises."""
+        try:
+            answer = await tool_threads.call(tool.name, self._ask, tool, args)
+        except ToolcellError as error:
+            return Failure(f"{tool.name} was not called: {error}")
+        if inspect.isawaitable(answer):
+            answer = await self._await_tool(tool, _truth(answer))
+        return Failure(answer.message) if isinstance(answer, Failure) else bool(answer)
+
+    def _ask(self, tool: Tool, args: dict[str, Any]) -> object:
+        try:
+            answer = tool._ask(args)
+            return answer if inspect.isawaitable(answer) else bool(answer)
+        except BaseException as error:
+            return self._failure(tool, error)
 
     def _call(self, tool: Tool, args: dict[str, Any]) -> bytes | Failure | Awaitable[object]:
         """Return a plain tool's result as JSON, or an async tool's awaitable."""
@@ -74,7 +102,8 @@ class ToolInvoker:
             return self._failure(tool, error)
         return value if inspect.isawaitable(value) else self._encode(tool, value)
 
-    async def _await_tool(self, tool: Tool, pending: Awaitable[object]) -> bytes | Failure:
+    async def _await_tool(self, tool: Tool, pending: Awaitable[object]) -> object:
+        """Return its value, or a `Failure`."""
         guarded = self._result_or_failure(tool, pending)
         try:
             task = self._start_task(guarded)
@@ -88,13 +117,7 @@ class ToolInvoker:
             await asyncio.wait([task])
         finally:
             task.cancel()
-        if task.cancelled():
-            return Failure(f"{tool.name} was cancelled")
-        if isinstance(value := task.result(), Failure):
-            return value
-        if isinstance(value, int | float | None):
-            return self._encode(tool, value)
-        return await in_thread(self._encode, tool, value)
+        return Failure(f"{tool.name} was cancelled") if task.cancelled() else task.result()
 
     async def _result_or_failure(self, tool: Tool, pending: Awaitable[object]) -> object:
         """Await a tool, and return its failure instead of raising it.
@@ -130,6 +153,9 @@ class ToolInvoker:
             _log.debug("tool %s failed\n%s", tool.name, self._redactor.redact(trace))
         while isinstance(error, BaseExceptionGroup):  # A group's message only counts its members.
             error = error.exceptions[0]
+        if isinstance(error, Defer):
+            message = f"{tool.name} has deferred its result, which needs `pausable=True`"
+            return Deferred(message, needs_approval=error.needs_approval)
         kind, message = type(error).__name__, ""
         with contextlib.suppress(Exception):  # The exception's `__str__` may itself raise.
             message = str(error)
@@ -137,3 +163,7 @@ class ToolInvoker:
         if isinstance(error, KeyError | SystemExit):  # Their message is a key or an exit status.
             return Failure(f"{kind}: {message}")
         return Failure(message or kind)
+
+
+async def _truth(answer: Awaitable[object]) -> bool:
+    return bool(await answer)

@@ -13,15 +13,19 @@ Direction = Literal["sent", "received"]
 CALLBACKS: Final = ("on_output", "on_call", "on_transfer")
 
 
-class Options(LimitOptions, total=False):
-    """None stands for the default."""
+class ResumeOptions(LimitOptions, total=False):
+    """What may differ from one attempt at a run to the next. None stands for the default."""
 
-    inputs: Mapping[str, object] | None
-    files: Mapping[str, FileContent] | None
-    state: bytes | None
     keep_state: bool
-    policy: Policy | None
-    tool_style: ToolStyle | None
     on_output: Callable[[Stream, str], object] | None
     on_call: Callable[[Call], object] | None
     on_transfer: Callable[[Direction, int, int], object] | None
+
+
+class Options(ResumeOptions, total=False):
+    inputs: Mapping[str, object] | None
+    files: Mapping[str, FileContent] | None
+    state: bytes | None
+    policy: Policy | None
+    tool_style: ToolStyle | None
+    pausable: bool

@@ -7,18 +7,28 @@ that names the server's flag.
 import math
 import os
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from toolcell._client import wire
 from toolcell._client.blobs import BlobTransfers
+from toolcell._client.journal import Journal
 from toolcell._client.options import FileContent, Options
 from toolcell._errors import ToolcellError, bad_request
 from toolcell._shared import archive, names, values
 from toolcell._shared.limits import LIMIT_NAMES, MB
 from toolcell._shared.protocol import SessionStep
 from toolcell._tools.tool import Tools, tools_by_name
+
+
+class StepOrigin(NamedTuple):
+    """What a session's step starts from when it is replayed in a new process."""
+
+    setup: "PreparedRun"
+    state: bytes | None
+    state_dropped: dict[str, str]
 
 
 class PreparedRun:
@@ -40,16 +50,27 @@ class PreparedRun:
         self.state = options.get("state")
         if not isinstance(self.state, bytes | None):
             raise bad_request("state must be the bytes of an earlier Result.state")
-        self._code = code
-        self._inputs = b""
+        self.code = code
+        is_pausable = options.get("pausable") or any(t.needs_approval for t in self.tools.values())
+        self.journal = Journal() if is_pausable else None
+        self.origin: StepOrigin | None = None  # For a pausable step.
+        self.inputs = b""  # As JSON.
         self._files: list[bytes] = []  # An archive, in parts.
         self.loaded = not (options.get("inputs") or options.get("files"))
+
+    @property
+    def files(self) -> bytes:
+        return b"".join(self._files)
+
+    def preload(self, inputs: bytes, files: bytes) -> None:
+        """Take what an earlier attempt has loaded."""
+        self.inputs, self._files = inputs, [files] if files else []
 
     def load(self, limits: wire.AdvertisedLimits) -> None:
         """Encode the inputs and read the files. This can be slow, so it is done only once."""
         if inputs := self.options.get("inputs"):
             try:
-                self._inputs = values.encode(inputs, limits.value_bytes)
+                self.inputs = values.encode(inputs, limits.value_bytes)
             except values.TooLargeError:
                 raise _too_large("inputs are", limits.max_value_mb, "--max-value-mb") from None
             except (TypeError, ValueError) as error:
@@ -65,7 +86,7 @@ class PreparedRun:
         """Return the `execute` request, and offer as blobs the parts that are too large for it."""
         options: Mapping[str, object] = self.options
         params: dict[str, object] = {
-            "code": self._code,
+            "code": self.code,
             "tools": [tool._spec for tool in self.tools.values()],
             "limits": {
                 name: options[name] for name in LIMIT_NAMES if options.get(name) is not None
@@ -86,14 +107,18 @@ class PreparedRun:
             if len(self.state) > max_bytes:
                 raise _too_large("the state is", max_bytes / MB, flag)
             params["state_blob"] = blobs.offer(self.state)
+        if self.journal:
+            params["pausable"] = True
+            if self.journal.recording:
+                params["recording_blob"] = blobs.offer(bytes(self.journal.recording))
         if self._files:
             params["files_blob"] = blobs.offer(*self._files)
-        if self._inputs:
+        if self.inputs:
             # The server adds to the message before an executor gets it, so leave plenty of room.
-            if len(self._inputs) + len(self._code) <= limits.chunk_bytes // 4:
-                params["inputs"] = Raw(self._inputs)
+            if len(self.inputs) + len(self.code) <= limits.chunk_bytes // 4:
+                params["inputs"] = Raw(self.inputs)
             else:
-                params["inputs_blob"] = blobs.offer(self._inputs)
+                params["inputs_blob"] = blobs.offer(self.inputs)
         try:
             message = wire.request(id, "execute", params)
         except (TypeError, ValueError) as error:

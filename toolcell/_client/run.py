@@ -11,10 +11,11 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
-from toolcell._client import delivery, wire
+from toolcell._client import delivery, pausing, wire
 from toolcell._client.blobs import BlobTransfers
 from toolcell._client.calls import CallDispatcher
 from toolcell._client.connection import SandboxConnection
+from toolcell._client.gate import Gate
 from toolcell._client.invoke import StartTask, ToolInvoker
 from toolcell._client.options import Direction
 from toolcell._client.request import PreparedRun
@@ -38,6 +39,7 @@ _KILL_CODES: dict[int, tuple[Status, str]] = {
     Code.VIOLATION: ("crashed", "Crash"),
     Code.CANCELLED: ("cancelled", "Cancelled"),
     Code.TOOL_LIMIT: ("tool_limit", "ToolLimit"),
+    Code.PAUSED: ("paused", "Paused"),
 }
 
 _log = logging.getLogger("toolcell.websocket")
@@ -63,9 +65,10 @@ class ClientRun:
         self._max_decoded_bytes = settings.max_decoded_bytes(self._limits)
         self._blobs = BlobTransfers(connection, settings.max_receive_bytes, self._on_transfer)
         invoker = ToolInvoker(prepared.tools, self._limits, start_task, settings.redactor)
-        self._calls = CallDispatcher(
-            connection, invoker, self._blobs, self._max_decoded_bytes, self._on_call
-        )
+        needs = connection, invoker, self._blobs, self._max_decoded_bytes, self._on_call
+        self._gate = Gate(*needs, prepared.journal) if prepared.journal else None
+        self._calls = self._gate or CallDispatcher(*needs)
+        self._streamed = {"stdout": 0, "stderr": 0}  # Characters.
         loop = asyncio.get_running_loop()
         self._response: asyncio.Future[wire.ServerMessage] = loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -83,6 +86,8 @@ class ClientRun:
         return self.was_sent and not self._got_response
 
     async def execute(self) -> Result:
+        if self._gate:
+            self._connection.require("pausing")
         if not self._prepared.loaded:
             await in_thread(self._prepared.load, self._limits)
         message = self._prepared.message(self._id, self._limits, self._blobs, self._step)
@@ -92,7 +97,10 @@ class ClientRun:
             self.was_sent = True
             await self._connection.send(message)
             self._start(self._read_messages())
-            return await self._result(await self._wait_for_response())
+            result = await self._result(await self._wait_for_response())
+            if self._gate:
+                return await pausing.conclude(result, self._prepared, self._gate)
+            return result
         except ToolcellError as error:
             # The pool keeps a connection after a bad request. If a callback raised such an error,
             # the run is still going on this connection, so it has to be closed here.
@@ -113,9 +121,13 @@ class ClientRun:
         limit_s = self._limits.timeout_s + self._limits.tool_wait_s + _OVERDUE_S
         timer = self._response.get_loop().call_later(limit_s, self._on_overdue, limit_s)
         try:
+            if self._gate:
+                await asyncio.wait([self._response])
+                await self._gate.close()
             return await self._response
         finally:
             timer.cancel()
+            self._response.cancel()
             await self._cancel_tasks()
 
     def _on_overdue(self, limit_s: float) -> None:
@@ -176,12 +188,17 @@ class ClientRun:
             output = wire.convert(request.params, wire.OutputEvent)
             if text := output.text[: self._output_chars_left]:
                 self._output_chars_left -= len(text)
-                await self._run_callback("on_output", output.stream, text)
+                if text := self._not_yet_streamed(output.stream, text):
+                    await self._run_callback("on_output", output.stream, text)
+        elif request.method == "record" and (journal := self._prepared.journal):
+            record = wire.convert(request.params, wire.RecordEvent)
+            journal.record(record.data.encode(), full=record.full)
+            journal.abandon(record.abandoned)
         elif request.id is None:
             return  # A notification that this version does not know.
         elif request.method == "call_tool":
             call = wire.convert(request.params, wire.CallRequest)
-            self._calls.count_call()
+            self._calls.count_call(call)
             self._start(self._calls.answer(request.id, call))
         elif request.method == "read":
             await self._blobs.send_chunk(request)
@@ -195,6 +212,15 @@ class ClientRun:
             self._start(self._fetch_delivery(request.id, offer))
         else:
             await self._connection.send(wire.error(request.id, Code.METHOD_NOT_FOUND, "unknown"))
+
+    def _not_yet_streamed(self, stream: str, text: str) -> str:
+        """Leave out what an earlier attempt at a pausable run has streamed."""
+        if not (journal := self._prepared.journal):
+            return text
+        start, before = self._streamed[stream], journal.streamed.get(stream, 0)
+        self._streamed[stream] += len(text)
+        journal.streamed[stream] = max(before, self._streamed[stream])
+        return text[max(0, before - start) :]
 
     async def _fetch_delivery(self, id: wire.Id, offer: wire.DeliveryOffer) -> None:
         self._delivered = await delivery.fetch(
@@ -216,11 +242,11 @@ class ClientRun:
     async def _result(self, response: wire.ServerMessage) -> Result:
         status: Status
         if failure := response.error:
-            if failure.code in (Code.NOT_STARTED, Code.NO_SESSION) and not self._calls.records:
+            if failure.code in (Code.NOT_STARTED, Code.NO_SESSION) and not self._calls.count:
                 # The server may have read the run's blobs, but it says that no code ran.
                 self._may_have_started = False
                 raise TryAgainError(failure.message, failure.code)
-            if failure.code not in _KILL_CODES:
+            if failure.code not in _KILL_CODES or (failure.code == Code.PAUSED and not self._gate):
                 at_limit = failure.code == Code.SESSION_LIMIT
                 raise ToolcellError(failure.message, failure.code, retryable=at_limit)
             report = wire.convert(failure.data, wire.RunReport)

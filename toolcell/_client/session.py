@@ -11,20 +11,23 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from toolcell._client import nesting, session_notes
+from toolcell._client import nesting, pausing, session_notes
 from toolcell._client.core import ClientCore
 from toolcell._client.invoke import StartTask
 from toolcell._client.options import Options
 from toolcell._client.pool import ConnectionPool
+from toolcell._client.request import PreparedRun, StepOrigin
 from toolcell._client.session_jobs import SessionJobs
 from toolcell._client.session_process import Retries, SessionProcess
-from toolcell._errors import ToolcellError
+from toolcell._errors import ToolcellError, bad_request
 from toolcell._result import Result
 from toolcell._tools.tool import Tools
 
 _STOPPED = ("timeout", "cancelled", "tool_limit")
 _ENDING_CAUSES = {"idle": "it had been idle for a long time"}
 _SERVER_RESTARTED = "the server was restarted"
+_PAUSED = "the step before was paused, and has not been resumed"
+_RESUMED = "this step was paused, and has been resumed"
 
 
 class SessionCore:
@@ -36,14 +39,15 @@ class SessionCore:
         jobs: SessionJobs,
         start_task: StartTask,
         *,
-        autosave: bool,
+        autosave: bool | None,
         rollback: bool,
     ) -> None:
         self.jobs = jobs
         self.closed = False
         self.state_dropped: dict[str, str] = {}
         self._core, self._start_task = core, start_task
-        self._autosave, self._rollback = autosave or rollback, rollback
+        self._autosave = rollback or (jobs.is_pausable if autosave is None else autosave)
+        self._rollback = rollback
         self._pool: ConnectionPool | None = None
         self._pid = 0
         self._lock = asyncio.Lock()
@@ -52,7 +56,7 @@ class SessionCore:
         self._housekeeper: asyncio.Task[None] | None = None
         self._saved: bytes | None = None  # The last save of this session's own.
         self._unsaved_steps = 0  # In the current process.
-        self._autosave_is_due = False
+        self._autosave_is_due = self._has_stepped = self._has_stepped_since_pause = False
         # What the next result must tell: why a process was replaced, and how many steps it took.
         self._restart_cause: str | None = None
         self._lost_steps = 0
@@ -70,14 +74,30 @@ class SessionCore:
     async def run(
         self, code: str, tools: Tools | None, options: Options, callbacks: Options
     ) -> Result:
-        job = self.jobs.step(code, tools, options | callbacks)
+        return await self._run(self.jobs.step(code, tools, options | callbacks), callbacks)
+
+    async def resume(self, job: PreparedRun) -> Result:
+        if not job.origin:
+            raise bad_request("this checkpoint is a run's, not a step's: resume it on the sandbox")
+        return await self._run(job, self.jobs.callbacks(job.options))
+
+    async def _run(self, job: PreparedRun, callbacks: Options) -> Result:
+        origin = job.origin
 
         async def work(nested: bool) -> Result:
             async with self._turn():
+                if origin:
+                    await self._rewind(job, origin, callbacks)
                 retries = Retries(self._core.settings.retry_s)
                 while True:
                     await self._do_housekeeping()
                     process = await self._live_process(callbacks, nested)
+                    if (
+                        job.journal
+                        and not origin
+                        and not await self._prepare_to_pause(job, process)
+                    ):
+                        continue
                     try:
                         result = await process.execute(job, "continue", self._start_task)
                     except BaseException as error:
@@ -88,9 +108,43 @@ class SessionCore:
                             )
                         await retries.pause_or_raise(error, process)
                     else:
-                        return self._finish_step(process, result, job.options)
+                        return self._finish_step(process, result, job)
 
-        return await self._core.request(work, self._start_task)
+        async with pausing.checkpoint_on_error(job):
+            return await self._core.request(work, self._start_task)
+
+    async def _prepare_to_pause(self, job: PreparedRun, process: SessionProcess) -> bool:
+        """Save what the step starts from. Return False if it must start from a new process."""
+        assert job.journal
+        process.connection.require("pausing")
+        if self._saved is None or self._unsaved_steps:
+            try:
+                await self._save(process, {})
+            except ToolcellError as error:
+                if process.lost and not self._unsaved_steps:  # A new one would fare no better.
+                    raise
+                if process.lost:
+                    return False
+                job.journal.broken = str(error)
+        job.origin = StepOrigin(self.jobs.setup, self._saved, self.state_dropped)
+        return True
+
+    async def _rewind(self, job: PreparedRun, origin: StepOrigin, callbacks: Options) -> None:
+        """Have the next process start from where a checkpoint's step did."""
+        has_new_setup = self.jobs.adopt(job, origin)
+        if self._has_stepped_since_pause:
+            self._notes = [session_notes.REWOUND]
+        process = self._current()
+        has_only_setup = not (self._has_stepped or self.jobs.has_state or has_new_setup)
+        self._saved, self.state_dropped = origin.state, origin.state_dropped
+        if process and has_only_setup and self.jobs.has_setup and origin.state is not None:
+            # Running the setup again would repeat its tool calls.
+            await process.run_jobs(self.jobs.start(origin.state, callbacks)[1:], self._start_task)
+            self._not_restored = _dropped(process.results.pop())
+        elif process:
+            process.drop(_PAUSED)
+            self._current()
+        self._restart_cause, self._lost_steps, self._caller_knows_of_loss = _RESUMED, 0, True
 
     async def save(self, callbacks: Options) -> bytes:
         async def work(nested: bool) -> bytes:
@@ -258,13 +312,14 @@ class SessionCore:
 
     def _count_step(self, process: SessionProcess, *, stopped: bool) -> None:
         self._unsaved_steps += 1
+        self._has_stepped = True
         self._autosave_is_due = self._autosave
         if stopped and self._rollback:
             process.drop("a step was stopped before its end")
         self._current()
         self._caller_knows_of_loss = True
 
-    def _finish_step(self, process: SessionProcess, result: Result, options: Options) -> Result:
+    def _finish_step(self, process: SessionProcess, result: Result, job: PreparedRun) -> Result:
         facts: dict[str, Any] = {
             "has_save": self._saved is not None or self.jobs.has_state,
             "has_setup": self.jobs.has_setup,
@@ -282,11 +337,18 @@ class SessionCore:
         self._restart_cause, self._lost_steps, self._not_restored = None, 0, {}
         if process.connection.session_ending == "idle":  # The step crossed it, and so cancels it.
             process.connection.session_ending = None
+        if job.journal and result.status == "error" and result.checkpoint:
+            process.drop("a step did not repeat itself")
+        elif result.status == "paused":
+            process.lost = _PAUSED
         self._count_step(process, stopped=result.status in _STOPPED)
+        self._has_stepped_since_pause = not result.checkpoint
         state = result.state
         if state is not None:
             self._keep(result)
             self._lost_steps = 0
+        elif result.status == "paused":
+            pass
         elif process.lost:
             notes.append(
                 session_notes.process_ended(
@@ -295,11 +357,25 @@ class SessionCore:
             )
         elif result.status in _STOPPED:
             notes.append(session_notes.INTERRUPTED)
-        if options.get("keep_state") and state is None:
+        if job.options.get("keep_state") and state is None:
             state = self._saved or self.jobs.state
         if not notes and state is result.state:
             return result
         return result._with(restarted=bool(cause), session_note="\n".join(notes), state=state)
+
+
+async def resume_anywhere(core: ClientCore, job: PreparedRun, start_task: StartTask) -> Result:
+    """Resume a run, or else a step, in a session of its own whose state is in the result."""
+    if not job.origin:
+        return await core.run(job, start_task)
+    job.options = job.options | {"keep_state": True}
+    memory: Options = {"memory_mb": job.options.get("memory_mb")}
+    jobs = SessionJobs(job.tools.values(), None, memory)
+    session = SessionCore(core, jobs, start_task, autosave=False, rollback=False)
+    try:
+        return await session.resume(job)
+    finally:
+        session.abandon()
 
 
 def _start_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

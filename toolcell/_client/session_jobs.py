@@ -2,8 +2,8 @@
 
 from typing import cast
 
-from toolcell._client.options import CALLBACKS, Options
-from toolcell._client.request import PreparedRun
+from toolcell._client.options import CALLBACKS, Options, ResumeOptions
+from toolcell._client.request import PreparedRun, StepOrigin
 from toolcell._errors import bad_request
 from toolcell._tools.tool import Tools, tools_by_name
 
@@ -17,14 +17,17 @@ class SessionJobs:
         self.state = PreparedRun("", (), options, method="session").state
         self.has_state, self.has_setup = self.state is not None, bool(setup)
         self.options = _without(options, *_GIVEN_ONCE)  # What each step starts from.
+        self.is_pausable = bool(options.get("pausable")) or any(
+            tool.needs_approval for tool in self.tools
+        )
         self._limits = _without(self.options, *CALLBACKS, "keep_state")
         given = _without(options, *CALLBACKS, "keep_state", "state")
         # Kept, so that files are read once, and every process gets the same.
-        self._setup = self._job("" if setup is None else setup, self.tools, given)
+        self.setup = self._job("" if setup is None else setup, self.tools, given)
         has_data = bool(given.get("inputs") or given.get("files"))
         self._given = self._job("", self.tools, given) if has_data and self.has_state else None
 
-    def callbacks(self, options: Options) -> Options:
+    def callbacks(self, options: ResumeOptions) -> Options:
         """Return those in force for a call that has these options."""
         merged = self.options | _without(options)
         return cast(Options, {name: merged.get(name) for name in CALLBACKS if merged.get(name)})
@@ -38,8 +41,8 @@ class SessionJobs:
         state = self.state if saved is None else saved
         jobs = []
         if self.has_setup or state is None:
-            self._setup.options = _without(self._setup.options, *CALLBACKS) | callbacks
-            jobs.append(("the session's setup failed", self._setup))
+            self.setup.options = _without(self.setup.options, *CALLBACKS) | callbacks
+            jobs.append(("the session's setup failed", self.setup))
         if state is not None:
             # Loading may take longer than any one step is allowed.
             options = _without(self._limits, "timeout_s", "cpu_s", "tool_wait_s")
@@ -52,14 +55,24 @@ class SessionJobs:
     def step(self, code: str, tools: Tools | None, options: Options) -> PreparedRun:
         if options.get("state") is not None:
             raise bad_request("a step cannot take state: pass it to `session`")
-        job = self._job(
+        job = PreparedRun(
             code, self.tools if tools is None else tools, self.options | _without(options)
         )
+        job.owner = self
         # The process may keep what this step is allowed, and so saving and loading need as much.
         wanted_mb, own_mb = options.get("memory_mb"), self._limits.get("memory_mb")
         if own_mb and isinstance(wanted_mb, int) and wanted_mb > own_mb:
             del self._limits["memory_mb"]
         return job
+
+    def adopt(self, job: PreparedRun, origin: StepOrigin) -> bool:
+        """Make a checkpoint's step and setup this session's. Return whether the setup is new."""
+        job.owner = origin.setup.owner = self
+        old, new = self.setup, origin.setup
+        if (old.code, old.inputs, old.files) == (new.code, new.inputs, new.files):
+            return False
+        self.setup, self.has_setup = new, bool(new.code)
+        return True
 
     def save(self, callbacks: Options) -> PreparedRun:
         progress = _without(callbacks, "on_output")
@@ -71,10 +84,10 @@ class SessionJobs:
 
     def _job(self, code: str, tools: Tools, options: Options) -> PreparedRun:
         job = PreparedRun(code, tools, options)
-        job.owner = self
+        job.owner, job.journal = self, None  # Only a step can pause.
         return job
 
 
-def _without(options: Options, *names: str) -> Options:
+def _without(options: ResumeOptions, *names: str) -> Options:
     """Leave out these options, and any that is None, which stands for the default."""
     return cast(Options, {k: v for k, v in options.items() if k not in names and v is not None})

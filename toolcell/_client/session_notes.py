@@ -7,6 +7,7 @@ from toolcell._result import clip, short_list
 _MAX_ERROR_CHARS = 500
 INTERRUPTED = "The step was stopped, but the session lives on, with the changes made until then."
 PREVIOUS_INTERRUPTED = "The previous step was stopped before its end, and its changes were kept."
+REWOUND = "What other steps had changed since this one was paused is lost."
 
 
 def autosave_failed(error: Exception) -> str:

@@ -29,7 +29,7 @@ class SessionProcess:
         self.lost: str | None = None  # Why it is gone. It completes "... because".
         self.may_have_run = False  # Whether the last job got as far as its program.
         self.results: list[Result] = []  # Of the jobs that started it.
-        self._core, self._pid = core, os.getpid()
+        self._core, self._pid, self._has_started = core, os.getpid(), False
 
     @classmethod
     async def start(
@@ -50,17 +50,7 @@ class SessionProcess:
         async def attempt(connection: SandboxConnection) -> Self:
             connection.require("sessions")
             process = cls(core, pool, connection)
-            try:
-                for failure, job in jobs:
-                    step: SessionStep = "continue" if process.results else "start"
-                    process.results.append(result := await process.execute(job, step, start_task))
-                    if not result.ok:
-                        error = ToolcellError(f"{failure}:\n{result.text()}")
-                        error.calls = result.calls
-                        raise error
-            except BaseException:
-                connection.abort()
-                raise
+            await process.run_jobs(jobs, start_task)
             pool.hold(connection)
             return process
 
@@ -72,6 +62,23 @@ class SessionProcess:
                     raise
             await asyncio.sleep(pause_s)
         return await pool.use(attempt, nested=nested)
+
+    async def run_jobs(
+        self, jobs: Sequence[tuple[str, PreparedRun]], start_task: StartTask
+    ) -> None:
+        """Run jobs that prepare the process. If one fails, the process is ended."""
+        try:
+            for failure, job in jobs:
+                step: SessionStep = "continue" if self._has_started else "start"
+                self.results.append(result := await self.execute(job, step, start_task))
+                self._has_started = True
+                if not result.ok:
+                    error = ToolcellError(f"{failure}:\n{result.text()}")
+                    error.calls = result.calls
+                    raise error
+        except BaseException:
+            self.drop("it could not be started")
+            raise
 
     async def execute(self, job: PreparedRun, step: SessionStep, start_task: StartTask) -> Result:
         """Make one attempt at a job. However that ends, `lost` then says if the process is gone."""

@@ -111,6 +111,15 @@ class CallRequest(Struct, frozen=True):
     tool: Name
     args: Raw = Raw()
     args_blob: BlobHandle | None = None
+    held: Name | None = None
+
+
+class RecordEvent(Struct, frozen=True):
+    """The params of `record`."""
+
+    data: str = ""
+    abandoned: tuple[Name, ...] = ()
+    full: bool = False
 
 
 class OutputEvent(Struct, frozen=True):

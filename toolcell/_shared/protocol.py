@@ -42,6 +42,8 @@ class Code(enum.IntEnum):
     INTERRUPTED = -32011
     SESSION_LIMIT = -32012
     NO_SESSION = -32013
+    HELD = -32014
+    PAUSED = -32015
 
 
 def pack_chunk(id: int, data: bytes | memoryview) -> bytes:

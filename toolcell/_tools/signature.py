@@ -138,6 +138,15 @@ class Signature:
                 positional.append(keywords.pop(name, parameter.default))
         return positional, keywords
 
+    def by_name(self, positional: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        """Return what `bind` has returned as one dict, with the defaults that it left out."""
+        parameters = self._parameters.items()
+        named = {name: it.default for name, it in parameters if it.default is not Parameter.empty}
+        named.update(
+            zip((n for n, it in parameters if it.positional_only), positional, strict=True)
+        )
+        return named | keywords
+
 
 _function_cache: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()
 _method_cache: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()

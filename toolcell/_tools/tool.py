@@ -14,7 +14,12 @@ class Tool:
 
     A schema or description that is not given is taken from the function's hints or docstring. With
     `validate`, arguments must also match `input_schema`. That needs the `jsonschema` extra.
+
+    A call that `needs_approval` pauses the run. That may be a plain or async function, which is
+    given those of the call's arguments that it has parameters for.
     """
+
+    needs_approval: bool | Callable[..., object] = False
 
     def __init__(
         self,
@@ -25,6 +30,7 @@ class Tool:
         *,
         output_schema: Mapping[str, Any] | None = None,
         validate: bool = False,
+        needs_approval: bool | Callable[..., object] = False,
     ) -> None:
         try:
             self._signature = signature = signature_of(function)
@@ -46,6 +52,7 @@ class Tool:
         if self._closed and input_schema is not None:
             self._shown = self._shown or ()
         self._validate = _validator(name, self.input_schema) if validate else None
+        self.needs_approval = needs_approval
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r}, {self.function!r})"
@@ -58,13 +65,30 @@ class Tool:
 
     def _call(self, args: dict[str, Any]) -> object:
         """Check and convert a program's arguments, then call the function with them."""
+        positional, keywords = self._bind(args)
+        return self.function(*positional, **keywords)
+
+    def _ask(self, args: dict[str, Any]) -> object:
+        """Check and convert a program's arguments, then say whether the call needs approval."""
+        given = self._signature.by_name(*self._bind(args))
+        if not callable(question := self.needs_approval):
+            return question
+        for name, schema in self.input_schema.get("properties", {}).items():
+            if isinstance(schema, Mapping) and "default" in schema:
+                given.setdefault(name, schema["default"])
+        wanted = inspect.signature(question).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in wanted.values()):
+            given = {name: value for name, value in given.items() if name in wanted}
+        by_position = [name for name, it in wanted.items() if it.kind is it.POSITIONAL_ONLY]
+        return question(*[given.pop(name) for name in by_position if name in given], **given)
+
+    def _bind(self, args: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         try:
             if self._validate:
                 self._validate(args)
-            positional, keywords = self._signature.bind(args, self._shown, self._closed)
+            return self._signature.bind(args, self._shown, self._closed)
         except ValueError as error:
             raise ValueError(f"{names.identifier(self.name)}() {error}") from None
-        return self.function(*positional, **keywords)
 
 
 def _validator(name: str, schema: Mapping[str, Any]) -> Callable[[dict[str, Any]], None]:

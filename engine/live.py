@@ -9,6 +9,7 @@ from typing import Any
 
 from engine import output, pristine
 from engine.calls import CallQueue
+from engine.interrupts import INTERRUPTS
 from engine.leftovers import Leftovers
 from engine.state import closing
 
@@ -21,20 +22,21 @@ class Live:
         self._task: asyncio.Task[object] | None = None
         self.last_step_failed = False
         self._leftovers = Leftovers(None)
+        self._has_stopped_leftovers = False
         # The engine cannot close a session's files to make room, so it keeps some for itself.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft - closing.SPARE_DESCRIPTORS, hard))
 
     def begin_step(self) -> None:
         self._leftovers = Leftovers(self._loop)
+        self._has_stopped_leftovers = False
 
     def end_step(self, calls: CallQueue, *, failed: bool, has_tools: bool) -> None:
         """Stop what a failed step has left running. Say so if another has left work for tools."""
-        self.last_step_failed = failed
-        if failed:
-            self._leftovers.stop(self._loop, calls)
+        self.stop_if_failed(calls, failed=failed)
         calls.pause()
-        if has_tools and not failed and (tasks := self._leftovers.tasks(self._loop)):
+        self.stop_if_failed(calls, failed=failed)  # That wait may have been interrupted.
+        if has_tools and not self.last_step_failed and (tasks := self._leftovers.tasks(self._loop)):
             output.note(
                 f"Tasks that this step has left running: {len(tasks)}. They go on, with any tool "
                 "calls, in the next step that uses `await`."
@@ -43,6 +45,13 @@ class Live:
             output.note(
                 f"Tool calls that are waiting, and will be made in the next step: {waiting}."
             )
+
+    def stop_if_failed(self, calls: CallQueue, *, failed: bool) -> None:
+        """An interrupt is a failure too, and can come after the program has ended."""
+        self.last_step_failed = failed or INTERRUPTS.requested
+        if self.last_step_failed and not self._has_stopped_leftovers:
+            self._has_stopped_leftovers = True
+            self._leftovers.stop(self._loop, calls)
 
     def run(self, program: Coroutine[Any, Any, object]) -> None:
         """Run a step on the session's one event loop. The tasks that it starts stay there."""

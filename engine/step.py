@@ -96,8 +96,7 @@ class Step:
         del value
         if self._live:
             if job.session != "save":
-                failed = bool(self._error) or INTERRUPTS.requested
-                self._live.end_step(calls, failed=failed, has_tools=bool(job.tools))
+                self._live.end_step(calls, failed=bool(self._error), has_tools=bool(job.tools))
         else:
             if job.session:
                 self._join_threads()
@@ -114,6 +113,8 @@ class Step:
                 with pristine.modules():
                     self._deliver(data if large else None, images)
             data = None if large else data
+        if self._live and job.session != "save":  # It may have been stopped during the delivery.
+            self._live.stop_if_failed(calls, failed=bool(self._error))
         return outcome.response(data, text, self._error, sizes.message_bytes)
 
     def _join_threads(self) -> None:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.harness import PATIENCE_S, TOKEN, until
+from tests.harness import PATIENCE_S, TOKEN, session_alive, until
 from toolcell import Sandbox
 
 
@@ -224,6 +224,101 @@ def test_what_a_failed_step_left_running_calls_no_more_tools(box, case):
         assert session.run("await asyncio.sleep(0.5)").calls == []
         value(session, "[f.result() for f in [pool.submit(pay, 7) for _ in range(4)]]")
     assert paid == [7] * 4
+
+
+WORKERS = """
+import asyncio, threading, time, concurrent.futures as c
+go, started, done, paid = threading.Event(), threading.Event(), threading.Event(), []
+def work():
+    started.set(); go.wait()
+    try: paid.append(call_tool('add', {'a': 1, 'b': 2}))
+    finally: done.set()
+"""
+REUSED = {
+    "thread of to_thread": (
+        "await asyncio.to_thread(int)",
+        "asyncio.create_task(asyncio.to_thread(work)); await asyncio.sleep(0)",
+    ),
+    "pool": (
+        "pool = c.ThreadPoolExecutor(1); pool.submit(int).result()",
+        "jobs = [pool.submit(work) for _ in range(20)]",
+    ),
+    "thread id": (
+        "end = threading.Event(); old = threading.Thread(target=end.wait); old.start()",
+        "end.set(); old.join(); time.sleep(0.1)\n"  # Its stack is freed after `join` returns.
+        "new = threading.Thread(target=work); new.start(); assert new.ident == old.ident",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REUSED)
+def test_failed_steps_work_loses_its_tools_in_a_thread_that_is_reused(box, case):
+    earlier, failing = REUSED[case]
+    with box.session([add], setup=WORKERS, tool_style="sync") as session:
+        value(session, earlier)
+        assert session.run(f"{failing}\nstarted.wait(); 1 / 0").error.type == "ZeroDivisionError"
+        assert value(session, "go.set(); done.wait(); paid") == []
+        if case == "pool":
+            assert value(session, "sum(job.cancelled() for job in jobs)") == 19
+
+
+def test_failed_step_spares_an_earlier_steps_jobs_in_a_pool_that_it_adds_a_thread_to(box):
+    earlier = """
+pool = c.ThreadPoolExecutor(1); jobs = [pool.submit(work) for _ in range(4)]; started.wait()
+"""
+    failing = "started.clear(); pool._max_workers = 2; own = pool.submit(work); started.wait(); 1/0"
+    with box.session([add], setup=WORKERS) as session:
+        value(session, earlier)
+        assert session.run(failing).error.type == "ZeroDivisionError"
+        assert value(session, "go.set(); c.wait(jobs); [paid, own.cancelled()]") == [[3] * 4, True]
+
+
+def test_failed_step_spares_the_tasks_that_an_earlier_steps_task_starts(session):
+    earlier = """
+import asyncio; go, started, end = asyncio.Event(), asyncio.Event(), asyncio.Event()
+async def child(): started.set(); return await end.wait()
+async def parent(): await go.wait(); return await asyncio.gather(child(), child())
+task = asyncio.create_task(parent())
+"""
+    value(session, earlier)
+    failed = session.run("own = asyncio.create_task(end.wait()); go.set(); await started.wait(); x")
+    assert "were cancelled: 1." in failed.stderr
+    assert value(session, "end.set(); [await task, own.cancelled()]") == [[True, True], True]
+
+
+def test_cancel_while_a_step_waits_for_a_threads_call_stops_that_thread(servers):
+    code = """
+import sys, threading, time
+def work():
+    for tool in 'first', 'second':
+        try: call_tool(tool, {})
+        except ToolError: pass
+def report():
+    while not calls._closed: time.sleep(0.01)
+    print('waiting', flush=True)
+calls = call_tool.__self__._calls
+(thread := threading.Thread(target=work)).start()
+while not calls._in_flight: time.sleep(0.01)
+threading.Thread(target=report).start()
+"""
+    made = []
+    with servers().session() as session:
+        session.pause(code, stream=True)
+        assert session.receive()["method"] == "output"
+        session.send(method="cancel")
+        assert session_alive(session.finish())
+        session.value("thread.join()", {"second": lambda: made.append(1)})
+    assert made == []
+
+
+def test_cancel_while_a_step_delivers_its_files_stops_its_thread(servers):
+    code = f"{WORKERS}\nthreading.Thread(target=work).start(); open('a', 'w').write('1')"
+    with servers().session() as session:
+        session.start(code, chunks=True)
+        assert "method" in session.receive()  # The offer of the file, which nobody reads.
+        session.send(method="cancel")
+        assert session_alive(session.finish())
+        assert session.value("go.set(); done.wait(); paid", {"add": add}) == []
 
 
 def test_model_is_told_of_tasks_that_a_step_leaves(session):

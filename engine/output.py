@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 from engine import originals
 from engine.interrupts import INTERRUPTS
 from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
+from toolcell._shared.limits import MB
 
 _CAPACITY = STDOUT_BUFFER_BYTES - STDOUT_HEADER_BYTES
+_MAX_KEPT_BYTES = 4 * MB  # Of what threads print between two steps.
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def _write_all(descriptor: int, data: bytes | bytearray) -> None:
     view = memoryview(data)
     while view:
         view = view[originals.write(descriptor, view) :]
@@ -40,7 +42,8 @@ class _SharedBuffer(io.BufferedIOBase):
         self._length = memoryview(memory)[:STDOUT_HEADER_BYTES].cast("I")
         self._memory = memory
         self._lock = threading.RLock()  # Keeps flushes in order. A signal handler may print.
-        self._kept: list[bytes] | None = None  # Set within `held`.
+        self._kept: bytearray | None = None  # Set within `held`.
+        self._dropped_bytes = 0
 
     def fileno(self) -> int:
         return 1
@@ -96,17 +99,23 @@ class _SharedBuffer(io.BufferedIOBase):
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Flush, and have what is printed stay in this process until the block ends."""
+        """Flush, and have what is printed stay in this process until the block ends.
+
+        What does not fit is dropped. A thread that had to wait could hold a lock that a save needs.
+        """
         with self._lock:
             with contextlib.suppress(OSError):  # The program has closed the descriptor.
                 self._spill(b"")
-            kept = self._kept = []
+            kept = self._kept = bytearray()
+            self._dropped_bytes = 0
         try:
             yield
         finally:
             with self._lock, contextlib.suppress(OSError):
                 self._kept = None
-                _write_all(1, b"".join(kept))
+                _write_all(1, kept)
+                if dropped := self._dropped_bytes:
+                    note(f"{dropped} bytes that threads printed before this step were dropped.")
 
     def _spill(self, more: bytes) -> None:
         with self._lock:
@@ -116,7 +125,10 @@ class _SharedBuffer(io.BufferedIOBase):
                 _write_all(1, held)
                 _write_all(1, more)
             else:
-                self._kept += held, more
+                for data in held, more:
+                    fitting = data[: _MAX_KEPT_BYTES - len(self._kept)]
+                    self._kept += fitting
+                    self._dropped_bytes += len(data) - len(fitting)
         INTERRUPTS.check()  # A program that floods its pipe is nearly always in here.
 
 

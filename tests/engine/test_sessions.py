@@ -359,6 +359,26 @@ guarded = Guarded(); threading.Thread(target=report, daemon=True).start()
     assert "guarded" not in session.state_dropped
 
 
+def test_thread_that_floods_stdout_during_a_save_does_not_exhaust_memory(box):
+    code = """
+import threading
+go, done = threading.Event(), threading.Event()
+def flood():
+    go.wait()
+    for _ in range(300): print('y' * 1_000_000)
+    done.set()
+class Slow:
+    def __reduce__(self): go.set(); done.wait(); return int, ()
+slow = Slow(); threading.Thread(target=flood).start()
+"""
+    with box.session(memory_mb=150) as session:
+        value(session, code)
+        session.save()
+        result = session.run("done.is_set()")
+    assert result.value is True and not result.restarted
+    assert result.stdout.startswith("yyy") and "were dropped" in result.stderr
+
+
 def test_call_that_the_program_gave_up_on_does_not_hold_the_step(box):
     release = threading.Event()
 

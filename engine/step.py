@@ -161,6 +161,7 @@ class Step:
         """The state comes first, so that this run's files and inputs replace what it holds."""
         job, namespace = self._job, self._namespace
         if job.state_blob:
+            namespace.note_new_modules()
             restorer = Restorer(self._workspace, job.state_blob.size)
             self._link.fetch(job.state_blob, restorer.feed)
             restored = restorer.finish(namespace.scope(), self._budget)
@@ -171,6 +172,7 @@ class Step:
             for name, kept in restored.sources.items():
                 source.register_lines(name, kept.text)
         if job.files_blob:
+            namespace.note_new_modules()
             unpacker = Unpacker(self._workspace, job.files_blob.size)
             self._link.fetch(job.files_blob, unpacker.feed)
             # Imports by the state have cached a listing of the workspace. Python would notice the

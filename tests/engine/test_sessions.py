@@ -334,6 +334,12 @@ def test_own_module_is_imported_again_only_once_it_has_changed(session):
     assert value(session, "import outer; outer.n", files={"inner.py": "n = 3"}) == 3
 
 
+@pytest.mark.parametrize("how", ["import a", "a = __import__('importlib').import_module('a')"])
+def test_module_first_imported_in_a_function_is_imported_again_after_an_upload(session, how):
+    assert value(session, f"def f():\n    {how}\n    return a.n\nf()", files={"a.py": "n = 1"}) == 1
+    assert value(session, "import a; a.n", files={"a.py": "n = 2"}) == 2
+
+
 @pytest.mark.parametrize("code", ["sys.stdout = io.StringIO(); 1 / 0", "sys.stdout.close()"])
 def test_next_step_can_print_whatever_became_of_stdout(session, code):
     session.run(f"import io, sys; {code}")

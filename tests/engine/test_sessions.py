@@ -334,6 +334,55 @@ def test_own_module_is_imported_again_only_once_it_has_changed(session):
     assert value(session, "import outer; outer.n", files={"inner.py": "n = 3"}) == 3
 
 
+EDITED = {  # The module that is edited, the other files, and the import before and after.
+    "no __init__.py": ("p/a.py", {}, "from p import a", "from p import a; a.n"),
+    "relative import": (
+        "p/a.py",
+        {"p/__init__.py": "from .a import n", "p/b.py": ""},
+        "import p.b",
+        "import p.b; p.b and p.n",
+    ),
+    "through a new module": ("a.py", {"b.py": "from a import n"}, "import a", "import b; b.n"),
+    "through a new package": (
+        "a.py",
+        {"p/b.py": "from a import n"},
+        "import a",
+        "from p.b import n; n",
+    ),
+    "through import_module": (
+        "a.py",
+        {"b.py": "import importlib; n = importlib.import_module('a').n"},
+        "import b",
+        "import b; b.n",
+    ),
+    "importer after the edited one": (
+        "a.py",
+        {"b.py": "from a import n"},
+        "import b",
+        "import a; import b; b.n",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EDITED)
+def test_import_sees_an_edit(session, case):
+    edited, others, before, after = EDITED[case]
+    value(session, before, files={edited: "n = 1", **others})
+    assert value(session, after, files={edited: "n = 2"}) == 2
+
+
+def test_import_sees_an_edit_in_the_step_whose_function_first_imported_the_module(session):
+    code = "def f(): import a\nf(); open('a.py', 'w').write('n = 2')\nimport a; a.n"
+    assert value(session, code, files={"a.py": "n = 1"}) == 2
+
+
+def test_import_of_an_edited_module_leaves_the_others_loaded(session):
+    files = {"a.py": "n = 1", "b.py": "n = 0", "c.py": "from a import n"}
+    value(session, "import importlib, a, b, c", files=files)
+    code = "import a; [a.n, importlib.reload(b).n, importlib.reload(c).n]"
+    assert value(session, code, files={"a.py": "n = 2"}) == [2, 0, 2]
+
+
 @pytest.mark.parametrize("how", ["import a", "a = __import__('importlib').import_module('a')"])
 def test_module_first_imported_in_a_function_is_imported_again_after_an_upload(session, how):
     assert value(session, f"def f():\n    {how}\n    return a.n\nf()", files={"a.py": "n = 1"}) == 1

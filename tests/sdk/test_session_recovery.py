@@ -142,6 +142,28 @@ def test_saved_file_that_the_setup_holds_open_keeps_its_data(box, case):
     assert ("open it again" in result.text()) == (case == "duckdb")
 
 
+PACKED_BY_SETUP = {  # How to open it, add to it, and list what it has.
+    "zip": ("zipfile.ZipFile('a', '{}')", "f.writestr('{}', 'x')", "f.namelist()"),
+    "tar": ("tarfile.open('a', '{}')", "f.addfile(tarfile.TarInfo('{}'))", "f.getnames()"),
+    **{
+        name: (f"{name}.open('a', '{{}}t')", "f.write('{} ')", "f.read().split()")
+        for name in ("gzip", "bz2", "lzma")
+    },
+}
+
+
+@pytest.mark.parametrize("case", PACKED_BY_SETUP)
+def test_archive_that_the_setup_holds_open_is_cut_off_from_the_saved_one(box, case):
+    opened, add, listed = PACKED_BY_SETUP[case]
+    setup = f"import zipfile, tarfile, gzip, bz2, lzma; f = {opened.format('a')}"
+    with box.session(setup=setup) as session:
+        assert session.run(f"{add.format('one')}; f.close(); del f").ok
+        state = session.save()
+    with box.session(setup=setup, state=state) as session:
+        result = session.run(f"{add.format('two')}; f.close(); f = {opened.format('r')}; {listed}")
+    assert result.value == ["one"] and "open it again" in result.text(), result.text()
+
+
 def test_save_has_room_for_what_a_step_was_allowed(box):
     with box.session(autosave=True, memory_mb=80) as session:
         session.run("b = bytearray(b'x') * 90_000_000", memory_mb=300)

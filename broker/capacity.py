@@ -20,15 +20,17 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 def share(run_bytes: int, max_runs: int | None, max_sessions: int | None) -> tuple[int, int, int]:
     """Return the most runs, sessions, and both together. What the operator has set stands.
 
-    By default the two share what fits, and sessions leave an eighth of it to runs.
+    By default the two share what fits, and sessions leave an eighth of it to runs. Beside a
+    `max_runs` that is set, they get only what it leaves.
     """
     fitting = runs_that_fit(run_bytes)
+    if max_sessions is None:
+        max_sessions = max(1, fitting - max(1, fitting // 8))
+        if not max_runs:
+            return fitting, max_sessions, max(fitting, max_sessions + 1)
+        max_sessions = min(max_sessions, max(0, fitting - max_runs))
     max_runs = max_runs or fitting
-    if max_sessions is not None:
-        return max_runs, max_sessions, max_runs + max_sessions
-    max_sessions = max(1, fitting - max(1, fitting // 8))
-    together = min(max(fitting, max_runs), max_runs + max_sessions)
-    return max_runs, max_sessions, max(together, max_sessions + 1)
+    return max_runs, max_sessions, max_runs + max_sessions
 
 
 def runs_that_fit(run_bytes: int) -> int:

@@ -102,9 +102,19 @@ class Pool:
     def healthy(self) -> bool:
         return self._open and (self.failure is None or bool(self._ready))
 
+    def is_full(self, kept: Executor | None) -> bool:
+        """Whether one more lease would have to wait, with no room for it in the queue."""
+        places = self._max_runs - self._running
+        if kept and places:
+            return False
+        places = min(places, self._max_leased - len(self._leased))  # Idle sessions hold some.
+        return len(self._queue) >= places + self._max_queue
+
     @property
-    def full(self) -> bool:
-        return self._running + len(self._queue) >= self._max_runs + self._max_queue
+    def why_busy(self) -> str:
+        if self._running < self._max_runs and len(self._leased) >= self._max_leased:
+            return "other runs and idle sessions hold the server's memory (--max-sessions)"
+        return "the server is busy with --max-runs others"
 
     @contextlib.contextmanager
     def lease(self, kept: Executor | None = None) -> Iterator[Lease]:

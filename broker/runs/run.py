@@ -117,7 +117,7 @@ class Run:
         if kept and self._skips_queue and self._can_start():
             await self._supervise(kept)
             return
-        if not self._verdict and self._pool.full:
+        if not self._verdict and self._pool.is_full(kept):
             self.end(RpcError(Code.NOT_STARTED, "The server's queue is full (--max-queue)."))
         if not self._verdict:
             with self._pool.lease(kept) as self._lease:
@@ -128,7 +128,7 @@ class Run:
                     return
             if self._skips_queue and not self._verdict:
                 return
-            cause = self._pool.failure or "the server is busy with --max-runs others"
+            cause = self._pool.failure or self._pool.why_busy
             self.end(RpcError(Code.NOT_STARTED, f"Not started within --queue-timeout-s: {cause}."))
         assert isinstance(self._verdict, RpcError)
         if session and not kept:

@@ -37,10 +37,11 @@ class Session:
         if len(pool.sessions) >= pool.max_sessions:
             metrics.SESSIONS_REFUSED.inc()
             log.info("session_refused", max_sessions=pool.max_sessions)
+            advice = "Close one, or try again later." if pool.max_sessions else "Raise that limit."
             raise RpcError(
                 Code.SESSION_LIMIT,
                 f"The server has its limit of {pool.max_sessions} sessions (--max-sessions). "
-                "Close one, or try again later.",
+                + advice,
             )
         pool.sessions.add(self)
         self.id = os.urandom(8).hex()

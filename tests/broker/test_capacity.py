@@ -74,7 +74,9 @@ def test_limit_on_state_follows_the_other_limits(flags, state_mb):
         (4, None, None, (4, 3, 4)),
         (1, None, None, (1, 1, 2)),  # A session must not lock every run out.
         (32, 2, None, (2, 28, 30)),
-        (32, 100, None, (100, 28, 100)),
+        (32, 20, None, (20, 12, 32)),  # Sessions take none of the places that were asked for.
+        (3, 3, None, (3, 0, 3)),
+        (32, 100, None, (100, 0, 100)),
         (32, None, 0, (32, 0, 32)),
         (32, None, 100, (32, 100, 132)),
         (32, 2, 3, (2, 3, 5)),
@@ -99,6 +101,19 @@ def test_sessions_by_default_leave_room_for_a_run_and_the_rest_wait():
         assert server.metric("toolcell_runs_queued") == 1
         first.result("", session="end")
         assert waiting.finish()["result"]["value"] == 2
+
+
+@pytest.mark.parametrize(("max_queue", "cause"), [(0, "--max-queue"), (1, "idle sessions")])
+def test_run_that_idle_sessions_leave_no_room_for_counts_as_queued(max_queue, cause):
+    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda _: 3")
+    flags = ("--max-queue", max_queue, "--queue-timeout-s", 1)
+    with Server(*flags, launcher=launcher) as server, contextlib.ExitStack() as stack:
+        first, second = (stack.enter_context(server.session()) for _ in range(2))
+        running, refused = (stack.enter_context(server.connect()) for _ in range(2))
+        assert first.value("1") == second.value("1") == 1
+        running.pause("call_tool('t', {})")
+        assert cause in refused.error("2")["message"]
+        assert first.value("3") == 3
 
 
 def test_callers_past_the_limit_on_descriptors_get_503():

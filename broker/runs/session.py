@@ -56,16 +56,32 @@ class Session:
         self._steps = 0
         self._frozen_cpu_s = 0.0
         self._started = self._idle_since = self._active_at = time.monotonic()
+        self._requested_at = self._notice_ends_at = self._started
+        self._notice_s = min(max(pool.session_idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S)
         log.info("session_started", session_id=self.id)
 
     def note_request(self, step: SessionStep) -> None:
         """A session is not idle until `note_response`, even while its step is in the queue."""
+        self._requested_at = time.monotonic()
+        if self._is_holding_up_restart:
+            if self._requested_at - self._idle_since > self._notice_s:  # Between two polls.
+                self._let_go()
+                raise no_session(self)
+            if step == "continue":
+                raise RpcError(Code.NOT_STARTED, "Not started: the session must end. Save it now.")
         self._has_request = True
         if step == "continue" and self.ending == "idle":
             self.ending = None
 
     def note_response(self) -> None:
-        self._has_request, self._idle_since = False, time.monotonic()
+        self._has_request = False
+        if not self._is_holding_up_restart:
+            self._idle_since = time.monotonic()
+
+    @property
+    def _is_holding_up_restart(self) -> bool:
+        """Whether the latest request came after the time in a `restart` notice. It gains none."""
+        return self.ending == "restart" and self._requested_at > self._notice_ends_at
 
     def begin_step(
         self, executor: Executor, limits: Limits, end_step: Callable[[RpcError], object]
@@ -107,8 +123,11 @@ class Session:
 
     def ask_to_leave(self, reason: EndingReason) -> None:
         """Tell the client to save the session. A drain's notice replaces any other."""
+        if reason == "restart" and not self.executor:  # It will start on the new zygote.
+            return
         if not self.cause and self.ending not in (reason, "drain"):
             self.ending, self._idle_since = reason, time.monotonic()
+            self._notice_ends_at = self._idle_since + self._notice_s
             self._client.post(jsonrpc.notification("session_ending", SessionEndingParams(reason)))
 
     def end(self, cause: RpcError, reason: str | None = None) -> None:
@@ -150,7 +169,6 @@ class Session:
 
     async def _watch_idle(self) -> None:
         last_cpu_s, idle_s = 0.0, self._pool.session_idle_s
-        notice_s = min(max(idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S)
         while True:
             await self._rest(_POLL_S)
             if self._end_step or not self.executor:
@@ -163,8 +181,11 @@ class Session:
                 continue
             if not self.ending and now - self._idle_since > idle_s:
                 self.ask_to_leave("idle")
-            elif self.ending not in (None, "drain") and now - self._idle_since > notice_s:
-                self.end(RpcError(Code.INTERRUPTED, "The server let go of it."), self.ending)
+            elif self.ending not in (None, "drain") and now - self._idle_since > self._notice_s:
+                self._let_go()
+
+    def _let_go(self) -> None:
+        self.end(RpcError(Code.INTERRUPTED, "The server let go of it."), self.ending)
 
     async def _rest(self, period_s: float) -> None:
         """Sleep between two polls. Many quiet sessions must cost the broker little."""

@@ -97,6 +97,44 @@ def test_sessions_are_asked_to_leave_before_a_frozen_zygote_is_replaced():
         assert client.finish()["result"]["value"] == 2
 
 
+def freeze_zygote(server, client):
+    """Leave the pool empty, with no way to refill it."""
+    client.value("1")  # The end of a run refills the pool.
+    until(lambda: server.metric("toolcell_executors_ready") == 4)
+    server.zygote().suspend()
+    assert [client.value("1") for _ in range(4)] == [1] * 4
+
+
+def test_busy_session_cannot_hold_up_the_replacement_of_a_frozen_zygote():
+    launcher = patched(f"{QUICK_SPAWN}\nfrom broker.runs import session; session._MAX_NOTICE_S = 1")
+    with Server(launcher=launcher) as server, server.connect() as client:
+        with server.session() as session:
+            session.value("x = 1")
+            freeze_zygote(server, client)
+            client.start("2")
+            assert session.receive()["params"] == {"reason": "restart"}
+            assert session.value("import time; time.sleep(1.2); x") == 1  # Past the deadline.
+            assert session.error("x")["code"] == -32010
+
+            def save():
+                session.start("", session="save", chunks=True)
+                while (message := session.receive()).get("method") == "deliver":
+                    session.send(id=message["id"], result=None)
+                return message
+
+            assert save()["result"]["status"] == "completed"
+            assert until(lambda: save().get("error"))["code"] == -32013
+            assert client.finish()["result"]["value"] == 2
+
+
+def test_session_that_waits_for_a_new_zygote_is_not_asked_to_leave():
+    with Server(launcher=patched(QUICK_SPAWN)) as server, server.connect() as client:
+        freeze_zygote(server, client)
+        with server.session() as session:
+            assert session.value("1") == 1
+            assert session.notifications == []
+
+
 @pytest.mark.needs("landlock")
 def test_frozen_janitor_is_replaced(scratch):
     with landlocked(scratch, launcher=HASTY) as server, server.connect() as client:

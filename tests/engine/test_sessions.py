@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.harness import PATIENCE_S, TOKEN, until
+from tests.harness import PATIENCE_S, TOKEN, session_alive, until
 from toolcell import Sandbox
 
 
@@ -226,6 +226,101 @@ def test_what_a_failed_step_left_running_calls_no_more_tools(box, case):
     assert paid == [7] * 4
 
 
+WORKERS = """
+import asyncio, threading, time, concurrent.futures as c
+go, started, done, paid = threading.Event(), threading.Event(), threading.Event(), []
+def work():
+    started.set(); go.wait()
+    try: paid.append(call_tool('add', {'a': 1, 'b': 2}))
+    finally: done.set()
+"""
+REUSED = {
+    "thread of to_thread": (
+        "await asyncio.to_thread(int)",
+        "asyncio.create_task(asyncio.to_thread(work)); await asyncio.sleep(0)",
+    ),
+    "pool": (
+        "pool = c.ThreadPoolExecutor(1); pool.submit(int).result()",
+        "jobs = [pool.submit(work) for _ in range(20)]",
+    ),
+    "thread id": (
+        "end = threading.Event(); old = threading.Thread(target=end.wait); old.start()",
+        "end.set(); old.join(); time.sleep(0.1)\n"  # Its stack is freed after `join` returns.
+        "new = threading.Thread(target=work); new.start(); assert new.ident == old.ident",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REUSED)
+def test_failed_steps_work_loses_its_tools_in_a_thread_that_is_reused(box, case):
+    earlier, failing = REUSED[case]
+    with box.session([add], setup=WORKERS, tool_style="sync") as session:
+        value(session, earlier)
+        assert session.run(f"{failing}\nstarted.wait(); 1 / 0").error.type == "ZeroDivisionError"
+        assert value(session, "go.set(); done.wait(); paid") == []
+        if case == "pool":
+            assert value(session, "sum(job.cancelled() for job in jobs)") == 19
+
+
+def test_failed_step_spares_an_earlier_steps_jobs_in_a_pool_that_it_adds_a_thread_to(box):
+    earlier = """
+pool = c.ThreadPoolExecutor(1); jobs = [pool.submit(work) for _ in range(4)]; started.wait()
+"""
+    failing = "started.clear(); pool._max_workers = 2; own = pool.submit(work); started.wait(); 1/0"
+    with box.session([add], setup=WORKERS) as session:
+        value(session, earlier)
+        assert session.run(failing).error.type == "ZeroDivisionError"
+        assert value(session, "go.set(); c.wait(jobs); [paid, own.cancelled()]") == [[3] * 4, True]
+
+
+def test_failed_step_spares_the_tasks_that_an_earlier_steps_task_starts(session):
+    earlier = """
+import asyncio; go, started, end = asyncio.Event(), asyncio.Event(), asyncio.Event()
+async def child(): started.set(); return await end.wait()
+async def parent(): await go.wait(); return await asyncio.gather(child(), child())
+task = asyncio.create_task(parent())
+"""
+    value(session, earlier)
+    failed = session.run("own = asyncio.create_task(end.wait()); go.set(); await started.wait(); x")
+    assert "were cancelled: 1." in failed.stderr
+    assert value(session, "end.set(); [await task, own.cancelled()]") == [[True, True], True]
+
+
+def test_cancel_while_a_step_waits_for_a_threads_call_stops_that_thread(servers):
+    code = """
+import sys, threading, time
+def work():
+    for tool in 'first', 'second':
+        try: call_tool(tool, {})
+        except ToolError: pass
+def report():
+    while not calls._closed: time.sleep(0.01)
+    print('waiting', flush=True)
+calls = call_tool.__self__._calls
+(thread := threading.Thread(target=work)).start()
+while not calls._in_flight: time.sleep(0.01)
+threading.Thread(target=report).start()
+"""
+    made = []
+    with servers().session() as session:
+        session.pause(code, stream=True)
+        assert session.receive()["method"] == "output"
+        session.send(method="cancel")
+        assert session_alive(session.finish())
+        session.value("thread.join()", {"second": lambda: made.append(1)})
+    assert made == []
+
+
+def test_cancel_while_a_step_delivers_its_files_stops_its_thread(servers):
+    code = f"{WORKERS}\nthreading.Thread(target=work).start(); open('a', 'w').write('1')"
+    with servers().session() as session:
+        session.start(code, chunks=True)
+        assert "method" in session.receive()  # The offer of the file, which nobody reads.
+        session.send(method="cancel")
+        assert session_alive(session.finish())
+        assert session.value("go.set(); done.wait(); paid", {"add": add}) == []
+
+
 def test_model_is_told_of_tasks_that_a_step_leaves(session):
     assert "left running: 1" in session.run(LIVES_ON["task"][0]).text()
     assert session.run("await asyncio.sleep(0); 1").text() == "1"
@@ -237,6 +332,61 @@ def test_own_module_is_imported_again_only_once_it_has_changed(session):
     assert value(session, "import outer; outer.seen") == [1]
     assert value(session, "open('inner.py', 'w').write('n = 2')\nfrom outer import n; n") == 2
     assert value(session, "import outer; outer.n", files={"inner.py": "n = 3"}) == 3
+
+
+EDITED = {  # The module that is edited, the other files, and the import before and after.
+    "no __init__.py": ("p/a.py", {}, "from p import a", "from p import a; a.n"),
+    "relative import": (
+        "p/a.py",
+        {"p/__init__.py": "from .a import n", "p/b.py": ""},
+        "import p.b",
+        "import p.b; p.b and p.n",
+    ),
+    "through a new module": ("a.py", {"b.py": "from a import n"}, "import a", "import b; b.n"),
+    "through a new package": (
+        "a.py",
+        {"p/b.py": "from a import n"},
+        "import a",
+        "from p.b import n; n",
+    ),
+    "through import_module": (
+        "a.py",
+        {"b.py": "import importlib; n = importlib.import_module('a').n"},
+        "import b",
+        "import b; b.n",
+    ),
+    "importer after the edited one": (
+        "a.py",
+        {"b.py": "from a import n"},
+        "import b",
+        "import a; import b; b.n",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EDITED)
+def test_import_sees_an_edit(session, case):
+    edited, others, before, after = EDITED[case]
+    value(session, before, files={edited: "n = 1", **others})
+    assert value(session, after, files={edited: "n = 2"}) == 2
+
+
+def test_import_sees_an_edit_in_the_step_whose_function_first_imported_the_module(session):
+    code = "def f(): import a\nf(); open('a.py', 'w').write('n = 2')\nimport a; a.n"
+    assert value(session, code, files={"a.py": "n = 1"}) == 2
+
+
+def test_import_of_an_edited_module_leaves_the_others_loaded(session):
+    files = {"a.py": "n = 1", "b.py": "n = 0", "c.py": "from a import n"}
+    value(session, "import importlib, a, b, c", files=files)
+    code = "import a; [a.n, importlib.reload(b).n, importlib.reload(c).n]"
+    assert value(session, code, files={"a.py": "n = 2"}) == [2, 0, 2]
+
+
+@pytest.mark.parametrize("how", ["import a", "a = __import__('importlib').import_module('a')"])
+def test_module_first_imported_in_a_function_is_imported_again_after_an_upload(session, how):
+    assert value(session, f"def f():\n    {how}\n    return a.n\nf()", files={"a.py": "n = 1"}) == 1
+    assert value(session, "import a; a.n", files={"a.py": "n = 2"}) == 2
 
 
 @pytest.mark.parametrize("code", ["sys.stdout = io.StringIO(); 1 / 0", "sys.stdout.close()"])
@@ -262,6 +412,26 @@ guarded = Guarded(); threading.Thread(target=report, daemon=True).start()
     value(session, code)
     session.save()
     assert "guarded" not in session.state_dropped
+
+
+def test_thread_that_floods_stdout_during_a_save_does_not_exhaust_memory(box):
+    code = """
+import threading
+go, done = threading.Event(), threading.Event()
+def flood():
+    go.wait()
+    for _ in range(300): print('y' * 1_000_000)
+    done.set()
+class Slow:
+    def __reduce__(self): go.set(); done.wait(); return int, ()
+slow = Slow(); threading.Thread(target=flood).start()
+"""
+    with box.session(memory_mb=150) as session:
+        value(session, code)
+        session.save()
+        result = session.run("done.is_set()")
+    assert result.value is True and not result.restarted
+    assert result.stdout.startswith("yyy") and "were dropped" in result.stderr
 
 
 def test_call_that_the_program_gave_up_on_does_not_hold_the_step(box):

@@ -48,3 +48,20 @@ def read(data: bytes) -> Png:
             return Png(b"".join(kept), pixels + (0 if b"iCCP" in allowed else _PROFILE_PIXELS))
         start = end
     raise ValueError(f"a PNG is cut short, or has over {_MAX_CHUNKS} chunks")
+
+
+def fitting(images: list[bytes], max_pixels: int) -> tuple[list[bytes], str]:
+    """Return the images that fit in `max_pixels` together, and why the last other one did not."""
+    kept, room, cause = [], max_pixels, ""
+    for image in images:
+        try:
+            png = read(image)
+        except ValueError as error:
+            cause = str(error)
+            continue
+        if png.pixels > room:
+            cause = f"a program's plots may have {max_pixels} pixels in all (max_image_pixels)"
+            continue
+        room -= png.pixels
+        kept.append(png.data)
+    return kept, cause

@@ -89,19 +89,8 @@ def _answer(result: Result, max_items: int) -> Any:
 
 def _plots(images: list[bytes], max_pixels: int) -> list[Image | str]:
     """Return the plots that fit in `max_pixels`, and then a note about any others."""
-    plots: list[Image | str] = []
-    room, cause = max_pixels, ""
-    for image in images:
-        try:
-            png = _png.read(image)
-        except ValueError as error:
-            cause = str(error)
-            continue
-        if png.pixels > room:
-            cause = f"a program's plots may have {max_pixels} pixels in all (max_image_pixels)"
-            continue
-        room -= png.pixels
-        plots.append(Image(data=png.data, format="png"))
+    kept, cause = _png.fitting(images, max_pixels)
+    plots: list[Image | str] = [Image(data=data, format="png") for data in kept]
     return [*plots, f"Plots left out: {len(images) - len(plots)}, as {cause}."] if cause else plots
 
 

@@ -1,0 +1,150 @@
+"""What the adapters for pydantic-ai, LangChain and OpenAI Agents share.
+
+An adapter holds nothing about a conversation. Its state and its checkpoint go wherever the
+framework stores that conversation, so they survive a restart and cannot reach another user.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from toolcell import AsyncSandbox, Result, Sandbox, Tool
+from toolcell.integrations import _png
+
+T = TypeVar("T")
+
+_MAX_PLOTS = 10
+_MAX_PLOT_BYTES = 3 * 2**20
+
+_default_lock = threading.Lock()
+
+
+class Runner:
+    """Runs programs on either kind of sandbox, or on a local one that the process shares.
+
+    A tool's function, and its `needs_approval` if that is one, must be async and take keywords.
+    Both run on the caller's event loop, with the caller's context variables.
+    """
+
+    def __init__(self, sandbox: Sandbox | AsyncSandbox | None) -> None:
+        self._sandbox = sandbox
+
+    async def definition(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        if isinstance(box := self._sandbox, AsyncSandbox):
+            return await box.tool_definition(tools, keep_state=True)
+        return await _in_new_thread(
+            lambda: (box or _default_sandbox()).tool_definition(tools, keep_state=True)
+        )
+
+    async def run(self, code: str, tools: Sequence[Tool], state: bytes | None) -> Result:
+        return await self._call("run", code, tools, state=state, keep_state=True, pausable=True)
+
+    async def resume(self, checkpoint: bytes, tools: Sequence[Tool], **decisions: Any) -> Result:
+        return await self._call("resume", checkpoint, tools, **decisions)
+
+    async def _call(self, method: str, first: object, tools: Sequence[Tool], **more: Any) -> Result:
+        if isinstance(box := self._sandbox, AsyncSandbox):
+            result: Result = await getattr(box, method)(first, tools, **more)
+            return result
+        bridge = _Bridge()
+        bridged = [bridge.tool(tool) for tool in tools]
+
+        def work() -> Result:
+            call: Callable[..., Result] = getattr(box or _default_sandbox(), method)
+            return call(first, bridged, on_call=bridge.check, **more)
+
+        try:
+            return await _in_new_thread(work)
+        finally:
+            bridge.close()
+
+
+class _Bridge:
+    """Brings the tool calls of a blocking `Sandbox` back to the event loop that is waiting."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    def tool(self, tool: Tool) -> Tool:
+        asks: Any = tool.needs_approval
+        return Tool(
+            tool.name,
+            self._on_loop(tool.function),
+            tool.input_schema,
+            tool.description,
+            output_schema=tool.output_schema,
+            needs_approval=self._on_loop(asks) if callable(asks) else asks,
+        )
+
+    def check(self, *_: object) -> None:
+        """As a callback, this ends a run whose caller has been cancelled."""
+        if self._closed:
+            raise concurrent.futures.CancelledError
+
+    def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+
+    def _on_loop(
+        self, function: Callable[..., Awaitable[object]]
+    ) -> Callable[..., Coroutine[Any, Any, object]]:
+        async def there(args: dict[str, Any]) -> object:
+            self.check()
+            task = asyncio.current_task()
+            assert task
+            self._tasks.add(task)
+            try:
+                return await function(**args)
+            finally:
+                self._tasks.remove(task)
+
+        async def here(**args: Any) -> object:
+            self.check()
+            future = asyncio.run_coroutine_threadsafe(there(args), self._loop)
+            return await asyncio.wrap_future(future)
+
+        return here
+
+
+def plots(result: Result) -> tuple[list[bytes], str]:
+    """Return the PNGs that a model can be sent, and a note about any others."""
+    small = [image for image in result.images if len(image) <= _MAX_PLOT_BYTES]
+    kept = _png.fitting(small[:_MAX_PLOTS], _png.MAX_PIXELS)[0]
+    if len(kept) == len(result.images):
+        return kept, ""
+    return kept, (
+        f"Plots left out: {len(result.images) - len(kept)}. A run may show {_MAX_PLOTS}, of "
+        f"{_MAX_PLOT_BYTES // 2**20} MB each and {_png.MAX_PIXELS:,} pixels in all."
+    )
+
+
+def _default_sandbox() -> Sandbox:
+    with _default_lock:
+        return _start_default_sandbox()
+
+
+@functools.cache
+def _start_default_sandbox() -> Sandbox:
+    return Sandbox.local()
+
+
+async def _in_new_thread(work: Callable[[], T]) -> T:
+    """Not the loop's own pool: runs could fill that, and then wait for tools that need it."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def perform() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[perform], daemon=True).start()
+    return await asyncio.wrap_future(future)

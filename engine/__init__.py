@@ -11,6 +11,7 @@ Each line may import from the lines below it, and never from one above:
     leftovers        stops the tasks and threads of a session's step that has failed
     reloading        imports a session's own modules again when they change
     compat           every patch to Python or a library
+    replay           records a pausable run, and makes it repeat itself
     state            the workspace's files, and saved variables
     tools            tools as Python functions
     language         compiling, the policies, and errors

@@ -8,7 +8,6 @@ import contextlib
 import resource
 import signal
 import sys
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -51,10 +50,10 @@ class Budget:
             return float("inf"), ""
         if INTERRUPTS.requested:
             return 0, "timeout_s"
-        own_s = time.monotonic() - self._started - self._link.waited_s
+        own_s = originals.monotonic() - self._started - self._link.waited_s
         return min(
             (self._limits.timeout_s - own_s, "timeout_s"),
-            (self._limits.cpu_s + self._earlier_cpu_s - time.process_time(), "cpu_s"),
+            (self._limits.cpu_s + self._earlier_cpu_s - originals.process_time(), "cpu_s"),
         )
 
     def run(self, work: Callable[[], T], *, share: float = 0.8) -> T:

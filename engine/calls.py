@@ -14,6 +14,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import Protocol
 
 import msgspec
 
@@ -22,11 +23,16 @@ from engine import output
 from engine.link import Link, latch
 from toolcell._shared import values
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
+from toolcell._shared.protocol import Code
 
 Reply = jsonrpc.Failure | msgspec.Raw | bytearray  # An error, or the result as JSON.
 
 _ENVELOPE_BYTES = 512  # Around a call's name and arguments, here and in the broker's copy.
 _REFUSED = jsonrpc.Failure(message="The call was not made: the step that started it has failed.")
+_CANNOT_WAIT = jsonrpc.Failure(
+    message="The call must wait for an approval or a result, which it cannot do from a thread or a "
+    "task that has outlived its step."
+)
 
 
 class CallsClosedError(RuntimeError):
@@ -34,27 +40,42 @@ class CallsClosedError(RuntimeError):
 
 
 @dataclasses.dataclass(eq=False)
-class _QueuedCall:
+class QueuedCall:
     tool: str
     args: bytes
     on_reply: Callable[[Reply], object]
     cancelled: bool = False
     thread: int = dataclasses.field(default_factory=_thread.get_ident)
+    held_id: str | None = None  # Stands for the arguments of a call that the client has held.
+    before_sending: Callable[[], object] | None = None
+
+
+class Recorder(Protocol):
+    """Takes over a pausable run's calls. It returns False for one that it leaves alone."""
+
+    def call(self, call: QueuedCall, done: _thread.LockType) -> bool: ...
+    def submit(self, call: QueuedCall) -> bool: ...
+    def cancel(self, call: QueuedCall) -> None: ...
 
 
 class CallQueue:
     """The calls of one process. Any thread may make one, and they are sent while it is open."""
 
     def __init__(self, link: Link) -> None:
+        self.recorder: Recorder | None = None
         self._link, self._chunks = link, False
-        self._waiting: collections.deque[_QueuedCall] = collections.deque()
-        self._in_flight: set[_QueuedCall] = set()
+        self._waiting: collections.deque[QueuedCall] = collections.deque()
+        self._in_flight: set[QueuedCall] = set()
         self._offered_bytes = 0
         self._unsent = 0
         self._closed = True
         self._closed_by = _thread.get_ident()  # The thread that goes on with the engine's work.
         self._on_finish: Callable[[], object] | None = None
         self._refused: dict[int, FrameType] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting and not self._in_flight
 
     def _inline_bytes(self, tool: str) -> int:
         """Return how large arguments may be before they must travel as a blob."""
@@ -78,9 +99,11 @@ class CallQueue:
             replies.append(reply)
             done.release()
 
-        self._submit(_QueuedCall(tool, args, on_reply))
-        self._link.wait(done)
-        return replies[0]
+        call = QueuedCall(tool, args, on_reply)
+        if not (self.recorder and self.recorder.call(call, done)):
+            self.submit(call)
+            self._link.wait(done)
+        return _unless_held(replies[0])
 
     async def call_async(self, tool: str, args: bytes) -> Reply:
         loop = asyncio.get_running_loop()
@@ -94,13 +117,16 @@ class CallQueue:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(settle, reply)
 
-        call = _QueuedCall(tool, args, on_reply)
+        call = QueuedCall(tool, args, on_reply)
         self._link.start_reader_thread()
-        self._submit(call)
+        if not ((recorder := self.recorder) and recorder.submit(call)):
+            self.submit(call)
         try:
-            return await future
+            return _unless_held(await future)
         except asyncio.CancelledError:
             call.cancelled = True
+            if recorder:
+                recorder.cancel(call)
             raise
 
     def open(self, *, chunks: bool) -> None:
@@ -149,7 +175,7 @@ class CallQueue:
         if done.locked():
             self._link.wait(done)
 
-    def _submit(self, call: _QueuedCall) -> None:
+    def submit(self, call: QueuedCall) -> None:
         if self._closed and self._closed_by == _thread.get_ident():  # It would wait for ever.
             raise CallsClosedError("a tool cannot be called after the program has ended")
         with self._link.lock:
@@ -173,7 +199,7 @@ class CallQueue:
             else:
                 return
 
-    def _send(self, call: _QueuedCall, blob_bytes: int) -> None:
+    def _send(self, call: QueuedCall, blob_bytes: int) -> None:
         link = self._link
         blob = link.offer(blob_bytes, io.BytesIO(call.args).read) if blob_bytes else None
 
@@ -200,5 +226,15 @@ class CallQueue:
 
         self._in_flight.add(call)
         self._offered_bytes += blob_bytes
-        args = {"args_blob": blob} if blob else {"args": msgspec.Raw(call.args)}
+        if call.before_sending:
+            call.before_sending()
+        if call.held_id:
+            args: dict[str, object] = {"held": call.held_id}
+        else:
+            args = {"args_blob": blob} if blob else {"args": msgspec.Raw(call.args)}
         link.request("call_tool", {"tool": call.tool, **args}, on_response)
+
+
+def _unless_held(reply: Reply) -> Reply:
+    is_held = isinstance(reply, jsonrpc.Failure) and reply.code == Code.HELD
+    return _CANNOT_WAIT if is_held else reply

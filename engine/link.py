@@ -65,6 +65,7 @@ class Link:
         self._decoder = framing.Decoder(sizes.message_bytes)
         self._reading = _thread.allocate_lock()
         self._has_reader_thread = False
+        self._hidden_threads = 0
         self._ids = itertools.count(1)
         self._pending: dict[object, Callable[[Response], None]] = {}
         self._offers: dict[int, BlobReader] = {}
@@ -113,6 +114,11 @@ class Link:
         self._pending[id] = on_reply
         self.send(jsonrpc.request(id, method, params))
 
+    def notify(self, method: str, params: object) -> int:
+        """Send a request that gets no reply. Return its size."""
+        self.send(message := jsonrpc.request(next(self._ids), method, params))
+        return len(message)
+
     def wait(self, done: _thread.LockType) -> None:
         """Block until `done` is released. Read the socket meanwhile, if no other thread does."""
         if self._reading.acquire(False):
@@ -129,12 +135,17 @@ class Link:
         """Have messages handled from now on, whether or not anybody waits."""
         with self.lock:
             if not self._has_reader_thread:
-                _thread.start_new_thread(self._read_forever, ())  # Hidden from `threading`.
+                self.start_hidden_thread(self._read_forever)
                 self._has_reader_thread = True
 
+    def start_hidden_thread(self, work: Callable[[], object]) -> None:
+        """Start a thread of the engine's that never ends, and that `threading` does not know."""
+        _thread.start_new_thread(work, ())
+        self._hidden_threads += 1
+
     def count_other_threads(self) -> int:
-        """Return how many threads are running, apart from the main one and the reader."""
-        return _thread._count() - self._has_reader_thread
+        """Return how many threads are running, apart from the main one and the hidden ones."""
+        return _thread._count() - self._hidden_threads
 
     def _read_forever(self) -> None:
         try:

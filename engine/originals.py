@@ -4,6 +4,8 @@ They are bound here on import, before `engine.compat` patches them or a program 
 are the file functions, and all that the engine calls outside `pristine.modules`. Use the ordinary
 `open` and `os` only for a path that the program chose, which must mean what it means to the
 program.
+
+Where `engine.compat.native` changes a function in place, its name here is bound to a copy.
 """
 
 import atexit
@@ -50,3 +52,4 @@ setprofile = sys.setprofile
 setrecursionlimit = sys.setrecursionlimit
 settrace = sys.settrace
 sleep = time.sleep
+urandom = os.urandom

@@ -17,6 +17,7 @@ from engine.language import errors, source
 from engine.language.source import Source
 from engine.live import Live
 from engine.namespace import Namespace
+from engine.replay import attempt
 from jsonrpc import Job
 
 _BUFFERED_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -140,7 +141,8 @@ class Program:
 
 def join_threads() -> None:
     if _thread._count() and originals.active_count() > 1:
-        vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
+        with attempt.blocking():
+            vars(threading)["_shutdown"]()  # Ends idle pools, and joins the other threads.
 
 
 def _never_started(value: object) -> "TypeGuard[CoroutineType[Any, Any, Any]]":

@@ -12,7 +12,7 @@ import msgspec
 
 from engine import budget, originals, outcome, output, pristine
 from engine.budget import Budget, OutOfTimeError
-from engine.compat import tmp
+from engine.compat import moments, patches, tmp
 from engine.compat.plots import GALLERY
 from engine.delivery import Parcel
 from engine.interrupts import INTERRUPTS
@@ -22,6 +22,7 @@ from engine.link import Link
 from engine.live import Live
 from engine.namespace import Namespace
 from engine.program import Program, join_threads
+from engine.replay.attempt import Attempt
 from engine.state import closing, modules, saving, workspace
 from engine.state.restoring import Restorer
 from engine.state.unpacking import Unpacker
@@ -49,6 +50,7 @@ class Step:
         link.chunk_bytes = link.sizes.chunk_limit(job)
         self._budget = Budget(job.limits, link, in_session=bool(live))
         self._error: ProgramError | None = None
+        self._attempt: Attempt | None = None  # Set while a pausable program is recorded.
         self._unrestored: dict[str, str] = {}  # The reason for each name.
         if job.session not in ("save", "end"):  # These have no tools, and leave the functions be.
             namespace.configure(job)
@@ -79,9 +81,17 @@ class Step:
         if not self._live or (self._program.text and job.session != "save"):
             calls.open(chunks=job.chunks)  # Otherwise those that are waiting wait on.
         try:
+            if job.pausable:
+                texts = (each.text for each in self._toolbox.sources.values())
+                start = moments.PausableStart(any("seed" in text for text in texts))
+                with pristine.modules():
+                    patches.apply_once(moments.PAUSABLE, start)
             if job.inputs or job.inputs_blob or job.files_blob or job.state_blob:
                 with pristine.modules() if job.session else contextlib.nullcontext():
                     self._load_inputs()
+            if job.pausable and job.session != "start" and self._program.text:
+                recorded = self._fetch(job.recording_blob) if job.recording_blob else b""
+                self._attempt = Attempt(recorded, self._link, calls)
         except Exception as cause:
             calls.pause()
             failure = errors.describe(cause.with_traceback(None), self._context)
@@ -96,6 +106,10 @@ class Step:
         data, text = rendered
         del value
         if self._live:
+            if self._attempt:
+                if not self._error and not INTERRUPTS.requested:
+                    self._attempt.wait_for_calls()
+                self._attempt.stop()
             if job.session != "save":
                 self._live.end_step(calls, failed=bool(self._error), has_tools=bool(job.tools))
         else:
@@ -104,6 +118,8 @@ class Step:
             if not is_rehearsal:
                 originals.run_exit_handlers()
             self._program.exit()
+            if self._attempt:
+                self._attempt.stop()
             calls.close()
         output.flush_others()
         pristine.reset()  # The program's exit handlers and finalisers have run since the last one.
@@ -213,6 +229,8 @@ class Step:
         if self._workspace.changes:
             namespace.note_new_modules()
             self._workspace.changes.wait_for_clock()
+        if self._attempt:
+            self._attempt.start()
         try:
             try:
                 value = self._program.run(self._context.filename)

@@ -44,6 +44,10 @@ class JobStart(NamedTuple):
     builtins: ModuleType  # The program's own, which the policy has filtered.
 
 
+class PausableStart(NamedTuple):
+    may_have_seeded: bool  # Whether an earlier step may have seeded a global generator.
+
+
 class ProgramStart(NamedTuple):
     has_top_level_await: bool
     on_unawaited: "Callable[[CoroutineType[Any, Any, Any]], None] | None"  # None without tools.
@@ -69,5 +73,7 @@ PRELOADED = Moment[ModuleType]("preloaded")
 EXECUTOR = Moment[ExecutorStart]("executor")
 # For a job, before its state and inputs are loaded, unless its policy and tools are the last one's.
 JOB = Moment[JobStart]("job")
+# Once in an executor that gets a pausable job, before that job's state and inputs are loaded.
+PAUSABLE = Moment[PausableStart]("pausable")
 # For each program that has compiled, before its first statement.
 PROGRAM = Moment[ProgramStart]("program")

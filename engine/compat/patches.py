@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 from engine.compat import moments
 from engine.compat.moments import Argument, Moment
@@ -17,11 +18,18 @@ _FUNCTIONS = {
     for moment in {patch.when for patch in PATCHES}
 }
 _replacements = Replacements()
+_applied_once: set[Moment[Any]] = set()
 
 
 def apply(moment: Moment[Argument], argument: Argument) -> None:
     for function in _FUNCTIONS[moment]:
         function(argument)
+
+
+def apply_once(moment: Moment[Argument], argument: Argument) -> None:
+    if moment not in _applied_once:
+        _applied_once.add(moment)
+        apply(moment, argument)
 
 
 @contextlib.contextmanager

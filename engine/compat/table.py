@@ -8,7 +8,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Generic
 
-from engine.compat import generators, hooks, imports, libraries, moments, system, tmp
+from engine.compat import (
+    generators,
+    hooks,
+    imports,
+    libraries,
+    moments,
+    repeatable,
+    scheduling,
+    system,
+    tmp,
+)
 from engine.compat.moments import Argument, Moment
 from engine.compat.plots import GALLERY
 
@@ -204,6 +214,91 @@ PATCHES: tuple[Patch[Any], ...] = (
         generators.reseed,
         why="every run would draw the same numbers",
         test="test_generators_made_by_the_preload_do_not_repeat",
+    ),
+    # What a pausable run must find the same when it is replayed.
+    Patch(
+        "the clocks of time",
+        moments.PAUSABLE,
+        repeatable.record_clocks,
+        why="a timestamp may be in a call's arguments",
+        test="test_value_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "datetime.now, datetime.utcnow, date.today",
+        moments.PAUSABLE,
+        repeatable.record_dates,
+        why="they read the clock in native code",
+        test="test_value_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "os.urandom, os.getrandom",
+        moments.PAUSABLE,
+        repeatable.derive_entropy,
+        why="uuid, secrets and numpy's seeds rest on them",
+        test="test_value_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "random.Random.seed, random.Random.setstate",
+        moments.PAUSABLE,
+        repeatable.watch_random,
+        why="a generator without a seed must repeat, and one with a seed must be left alone",
+        test="test_value_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "numpy.random",
+        moments.IMPORTED,
+        repeatable.watch_numpy,
+        why="the same, for numpy's global generator",
+        test="test_value_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "os.listdir, os.scandir",
+        moments.PAUSABLE,
+        repeatable.sort_folders,
+        why="their order differs between file systems, and after a restore",
+        test="test_folder_has_one_order_in_a_live_session_and_in_its_replay",
+    ),
+    Patch(
+        "time.sleep",
+        moments.PAUSABLE,
+        scheduling.schedule_sleep,
+        why="other threads run meanwhile, and a replay need not sleep again",
+        test="test_replay_skips_sleeps",
+    ),
+    Patch(
+        "selectors.DefaultSelector.select",
+        moments.PAUSABLE,
+        scheduling.schedule_event_loops,
+        why="replies and timers must reach an event loop in the recorded order",
+        test="test_order_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "threading.Lock, threading.RLock, the lock that a condition waits for",
+        moments.PAUSABLE,
+        scheduling.schedule_locks,
+        why="other threads run meanwhile, and must get the lock in the recorded order",
+        test="test_order_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "threading.Thread",
+        moments.PAUSABLE,
+        scheduling.schedule_threads,
+        why="threads share generators and lists, so they must run in the recorded order",
+        test="test_order_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "concurrent.futures.ThreadPoolExecutor",
+        moments.PAUSABLE,
+        scheduling.schedule_pools,
+        why="the same, for the jobs of a pool",
+        test="test_order_is_the_same_in_a_replay",
+    ),
+    Patch(
+        "the hash of futures and tasks, asyncio.as_completed",
+        moments.PAUSABLE,
+        scheduling.order_futures,
+        why="`wait` and `as_completed` go through sets, which are ordered by address",
+        test="test_order_is_the_same_in_a_replay",
     ),
     # Third-party libraries.
     Patch(

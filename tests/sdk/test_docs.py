@@ -14,7 +14,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["docs/sdk.md", "docs/sessions.md", "docs/tools.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/approvals.md", "docs/sdk.md", "docs/sessions.md", "docs/tools.md"]
+)
 def test_samples_print_their_comments(python, page):
     code = "\n".join(blocks(page, "python"))
     expected = re.findall(r"^(?: *print\(.*  )?# (.*)", code, re.MULTILINE)

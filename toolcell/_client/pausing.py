@@ -45,7 +45,7 @@ def restore(
         given = {name: value for name, value in changes.items() if value is not None}
         made = PreparedRun(program.code, offered.values(), cast(Options, kept | given))
         made.preload(blobs.get(f"{prefix}inputs", b""), blobs.get(f"{prefix}files", b""))
-        made.journal = None
+        made.journal, made.is_pausable = None, True
         return made
 
     run = job(manifest.program, "", options)

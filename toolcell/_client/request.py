@@ -52,6 +52,7 @@ class PreparedRun:
             raise bad_request("state must be the bytes of an earlier Result.state")
         self.code = code
         is_pausable = options.get("pausable") or any(t.needs_approval for t in self.tools.values())
+        self.is_pausable = bool(is_pausable)  # Without a journal, it prepares for steps that are.
         self.journal = Journal() if is_pausable else None
         self.origin: StepOrigin | None = None  # For a pausable step.
         self.inputs = b""  # As JSON.
@@ -107,10 +108,10 @@ class PreparedRun:
             if len(self.state) > max_bytes:
                 raise _too_large("the state is", max_bytes / MB, flag)
             params["state_blob"] = blobs.offer(self.state)
-        if self.journal:
+        if self.is_pausable:
             params["pausable"] = True
-            if self.journal.recording:
-                params["recording_blob"] = blobs.offer(bytes(self.journal.recording))
+        if self.journal and self.journal.recording:
+            params["recording_blob"] = blobs.offer(bytes(self.journal.recording))
         if self._files:
             params["files_blob"] = blobs.offer(*self._files)
         if self.inputs:

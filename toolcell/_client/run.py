@@ -86,7 +86,7 @@ class ClientRun:
         return self.was_sent and not self._got_response
 
     async def execute(self) -> Result:
-        if self._gate:
+        if self._prepared.is_pausable:
             self._connection.require("pausing")
         if not self._prepared.loaded:
             await in_thread(self._prepared.load, self._limits)

@@ -68,6 +68,7 @@ class SessionJobs:
     def adopt(self, job: PreparedRun, origin: StepOrigin) -> bool:
         """Make a checkpoint's step and setup this session's. Return whether the setup is new."""
         job.owner = origin.setup.owner = self
+        self.is_pausable = self.setup.is_pausable = True
         old, new = self.setup, origin.setup
         if (old.code, old.inputs, old.files) == (new.code, new.inputs, new.files):
             return False
@@ -84,7 +85,8 @@ class SessionJobs:
 
     def _job(self, code: str, tools: Tools, options: Options) -> PreparedRun:
         job = PreparedRun(code, tools, options)
-        job.owner, job.journal = self, None  # Only a step can pause.
+        job.owner, job.is_pausable = self, self.is_pausable
+        job.journal = None  # Only a step can pause.
         return job
 
 

@@ -97,8 +97,7 @@ class Step:
         del value
         if self._live:
             if job.session != "save":
-                failed = bool(self._error) or INTERRUPTS.requested
-                self._live.end_step(calls, failed=failed, has_tools=bool(job.tools))
+                self._live.end_step(calls, failed=bool(self._error), has_tools=bool(job.tools))
         else:
             if job.session:
                 self._join_threads()
@@ -115,6 +114,8 @@ class Step:
                 with pristine.modules():
                     self._deliver(data if large else None, images)
             data = None if large else data
+        if self._live and job.session != "save":  # It may have been stopped during the delivery.
+            self._live.stop_if_failed(calls, failed=bool(self._error))
         return outcome.response(data, text, self._error, sizes.message_bytes)
 
     def _join_threads(self) -> None:
@@ -161,6 +162,7 @@ class Step:
         """The state comes first, so that this run's files and inputs replace what it holds."""
         job, namespace = self._job, self._namespace
         if job.state_blob:
+            namespace.note_new_modules()
             restorer = Restorer(self._workspace, job.state_blob.size)
             self._link.fetch(job.state_blob, restorer.feed)
             restored = restorer.finish(namespace.scope(), self._budget)
@@ -171,6 +173,7 @@ class Step:
             for name, kept in restored.sources.items():
                 source.register_lines(name, kept.text)
         if job.files_blob:
+            namespace.note_new_modules()
             unpacker = Unpacker(self._workspace, job.files_blob.size)
             self._link.fetch(job.files_blob, unpacker.feed)
             # Imports by the state have cached a listing of the workspace. Python would notice the

@@ -21,14 +21,15 @@ def share(run_bytes: int, max_runs: int | None, max_sessions: int | None) -> tup
     """Return the most runs, sessions, and both together. What the operator has set stands.
 
     By default the two share what fits, and sessions leave an eighth of it to runs. Beside a
-    `max_runs` that is set, they get only what it leaves.
+    `max_runs` that is set, they get what it leaves, but at least that eighth.
     """
     fitting = runs_that_fit(run_bytes)
     if max_sessions is None:
-        max_sessions = max(1, fitting - max(1, fitting // 8))
+        eighth = max(1, fitting // 8)
+        max_sessions = max(1, fitting - eighth)
         if not max_runs:
             return fitting, max_sessions, max(fitting, max_sessions + 1)
-        max_sessions = min(max_sessions, max(0, fitting - max_runs))
+        max_sessions = min(max_sessions, max(eighth, fitting - max_runs))
     max_runs = max_runs or fitting
     return max_runs, max_sessions, max_runs + max_sessions
 

@@ -75,8 +75,8 @@ def test_limit_on_state_follows_the_other_limits(flags, state_mb):
         (1, None, None, (1, 1, 2)),  # A session must not lock every run out.
         (32, 2, None, (2, 28, 30)),
         (32, 20, None, (20, 12, 32)),  # Sessions take none of the places that were asked for.
-        (3, 3, None, (3, 0, 3)),
-        (32, 100, None, (100, 0, 100)),
+        (3, 3, None, (3, 1, 4)),
+        (32, 100, None, (100, 4, 104)),
         (32, None, 0, (32, 0, 32)),
         (32, None, 100, (32, 100, 132)),
         (32, 2, 3, (2, 3, 5)),

@@ -21,5 +21,5 @@ Each line may import from the lines below it, and never from one above:
     interrupts       stops a session's program when the broker asks
     memory           measures this process's memory
     pristine         sets aside what a program did to the interpreter
-    originals        functions as Python provides them
+    c_api, originals functions as Python provides them, in C and in Python
 """

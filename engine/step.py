@@ -89,7 +89,7 @@ class Step:
             if job.inputs or job.inputs_blob or job.files_blob or job.state_blob:
                 with pristine.modules() if job.session else contextlib.nullcontext():
                     self._load_inputs()
-            if job.pausable and job.session != "start" and self._program.text:
+            if job.pausable and job.session in (None, "continue") and self._program.text:
                 recorded = self._fetch(job.recording_blob) if job.recording_blob else b""
                 self._attempt = Attempt(recorded, self._link, calls)
         except Exception as cause:
@@ -312,7 +312,9 @@ class Step:
         limit = saving.SizeLimit(max_bytes, sizes.name_state_limit(max_bytes), variables_bytes)
         in_modules = modules.losses(self._workspace.root)
         namespace = self._namespace
-        saver = saving.Saver(namespace.scope(), self._workspace, contents, limit, self._budget)
+        scope = namespace.scope()
+        scope.keeps_set_order = bool(self._live) and self._job.pausable
+        saver = saving.Saver(scope, self._workspace, contents, limit, self._budget)
         size, blocks = saver.save(
             namespace.variables(),
             namespace.number,

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from broker.protocol import CLIENT_METHODS, SERVER_METHODS, FaultData, KillData, Method, NoParams
-from jsonrpc import Blob, CallParams, Delivery, Failure, Id, ProgramError, Read
+from jsonrpc import Blob, CallParams, Delivery, Failure, Id, ProgramError, Read, Record
 from toolcell._shared.protocol import PROTOCOL, Code
 
 Schema = dict[str, Any]
 
 # The broker is strict about these when an executor sends them. A client must not be, since a later
 # release may add members.
-_SENT_BY_THE_SERVER = (Blob, CallParams, Delivery, ProgramError, Read)
+_SENT_BY_THE_SERVER = (Blob, CallParams, Delivery, ProgramError, Read, Record)
 
 
 def build() -> Schema:
@@ -25,7 +25,7 @@ def build() -> Schema:
     defs["Id"] = of[Id]
     codes = [{"const": code.value, "title": code.name} for code in Code]
     defs["ErrorCode"] = {"anyOf": [*codes, {"type": "integer", "title": "A later release's"}]}
-    defs["CallParams"]["oneOf"] = [{"required": ["args"]}, {"required": ["args_blob"]}]
+    defs["CallParams"]["oneOf"] = [{"required": [it]} for it in ("args", "args_blob", "held")]
     for struct in _SENT_BY_THE_SERVER:
         del defs[struct.__name__]["additionalProperties"]
 

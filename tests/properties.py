@@ -13,6 +13,7 @@ from broker.runs import request
 MAX_BYTES = 64
 _SETTINGS = settings.parse([])
 _PAYLOADS = (jsonrpc.CallParams, jsonrpc.Read, jsonrpc.Delivery, jsonrpc.Outcome, bytes)
+_PAYLOADS += (jsonrpc.Record,)
 
 
 def decode(stream, cuts):

@@ -28,7 +28,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
     loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
-        params["tools"], params["pausable"] = (), False
+        params["tools"] = ()
         params["keep_state"] |= params["session"] == "save"
     params["policy"] = params["policy"] or loosest
     if params["keep_state"]:  # A client that states no size may not expect more than a value's.

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
+from engine import c_api
+
 Function = Callable[..., Any]
 
 _METH_VARARGS_AND_KEYWORDS = 0x0001 | 0x0002
@@ -36,10 +38,6 @@ class _FunctionObject(ctypes.Structure):
     )
 
 
-def _api(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
 def replace_function(function: Function, make: Callable[[Function], Function]) -> Function:
     """Have a module's built-in function call `make(original)` instead. Return the original.
 
@@ -55,13 +53,13 @@ def replace_function(function: Function, make: Callable[[Function], Function]) -
         function.__self__
     ):
         raise RuntimeError("this Python's built-in functions have a layout that is not known")
-    new_function = _api("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
+    new_function = c_api.function("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
     original: Function = new_function(fields.definition, fields.self, fields.module)
     kind = type("module", (ModuleType,), {"__call__": staticmethod(make(original))})
     target, old = kind(function.__module__), _MethodDef.from_address(fields.definition)
     call = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p).value
     definition = _MethodDef(old.name, call, _METH_VARARGS_AND_KEYWORDS, old.doc)
-    _api("Py_IncRef", None, ctypes.py_object)(target)
+    c_api.function("Py_IncRef", None, ctypes.py_object)(target)
     _kept.append(definition)
     changes = ctypes.addressof(definition), id(target), None
     fields.definition, fields.self, fields.vectorcall = changes  # No other thread runs in between.
@@ -73,7 +71,7 @@ def replace_class_method(kind: type, name: str, replacement: Function) -> None:
     (attributes,) = gc.get_referents(kind.__dict__)
     _kept.append(attributes[name])
     attributes[name] = _ClassMethod(name, replacement)
-    _api("PyType_Modified", None, ctypes.py_object)(kind)
+    c_api.function("PyType_Modified", None, ctypes.py_object)(kind)
 
 
 class _ClassMethod:

@@ -3,6 +3,7 @@
 Plain data goes first and code last, so that the more portable never depends on the less.
 """
 
+import contextlib
 import sys
 from collections.abc import Collection
 from types import FunctionType
@@ -10,6 +11,7 @@ from typing import Any
 
 from engine import budget
 from engine.budget import Budget, OutOfTimeError
+from engine.state import set_order
 from engine.state.pickles import (
     ATOMS,
     EndsWithRunError,
@@ -70,14 +72,19 @@ class _Dump:
     def finish(self, pickler: Pickler) -> None:
         """Add the second pickle, once it is known what later ones refer to."""
         pickler.out.max_bytes = sys.maxsize
-        started = False
+        started, tables = False, []
+        if pickler.sets:
+            with contextlib.suppress(MemoryError, OutOfTimeError):
+                tables = self._allowance.run(lambda: set_order.tables(pickler.sets.values()))
+        pickler.out.has_set_tables = bool(tables)
 
         def attempt() -> None:
             nonlocal started
             if started:  # It has written a part, so it cannot begin again.
                 raise MemoryError
             started = True
-            pickler.dump([value for _, value in pickler.exports.values()])
+            parts = [value for _, value in pickler.exports.values()]
+            pickler.dump([*parts, tables] if tables else parts)
 
         if len(pickler.exports) < _MANY_OBJECTS:
             attempt()

@@ -38,10 +38,11 @@ class StateError(Exception):
     __module__ = "builtins"
 
 
-class _Variable(msgspec.Struct, frozen=True):
+class _Variable(msgspec.Struct, frozen=True, omit_defaults=True):
     names: list[str]
     size: Count
     needs: Needs
+    set_tables: bool = False
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -68,7 +69,7 @@ def manifest(
     pickles: Sequence[Pickle],
 ) -> bytes:
     """Return the third line."""
-    variables = [_Variable(each.names, each.size, each.needs) for each in pickles]
+    variables = [_Variable(it.names, it.size, it.needs, it.has_set_tables) for it in pickles]
     return msgspec.json.encode(Manifest(step, BYTECODE, sources, folders, files, variables)) + b"\n"
 
 

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from engine.state import set_order
 from engine.state.scope import Scope
 from engine.state.streams import Block, open_blocks
 
@@ -29,6 +30,11 @@ class Loader:
         value = unpickler.load()
         self._exports[number] = unpickler.load()
         return value
+
+    def restore_set_order(self, number: int) -> None:
+        tables: Any = self._exports[number].pop()
+        for table in tables:
+            set_order.restore(table)
 
 
 class _Unpickler(pickle.Unpickler):

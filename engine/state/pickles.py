@@ -80,6 +80,7 @@ class Pickle:
     uses: set[int] = dataclasses.field(default_factory=set)  # The pickles that it refers to.
     is_doubtful: bool = False  # Whether it has a type that may pickle and yet not load.
     has_finaliser: bool = False
+    has_set_tables: bool = False  # They are the last item of the second pickle.
     has_own_hooks: bool = False  # Whether a class of the program's has one of `_HOOKS`.
 
     def write(self, data: Any) -> None:
@@ -121,6 +122,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._owned: list[object] = []  # Kept alive, so that no other object gets their ids.
         self.exports: dict[int, tuple[int, object]] = {}
         self._scope, self._owners, self._allowance = scope, owners, allowance
+        self.sets: dict[int, Any] = {}
         self._kinds: set[type] = set()
         self._borrowed: dict[Pickler, int] = {}  # How many exports each had before this one began.
 
@@ -146,6 +148,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         key = id(value)
         owner = self._owners.get(key)
         if owner is None:
+            if (kind is set or kind is frozenset) and self._scope.keeps_set_order:
+                self.sets[key] = value
             if text or kind is dict or kind is list or _has_identity(kind):
                 self._owners[key] = self
                 self._owned.append(value)
@@ -167,7 +171,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         named = self._scope.named
         if isinstance(value, UnawaitedToolCall):
-            raise EndsWithRunError("a tool call that was not awaited")
+            raise EndsWithRunError("a tool call" + " that was not awaited" * (not value._coroutine))
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise EndsWithRunError("a file object")  # cloudpickle would copy the file's text.
         if isinstance(value, ToolFunction):

@@ -109,6 +109,8 @@ class Restorer:
                 is_large = variable.size > _LARGE_BYTES
                 with allowance.replacing(variable.size) if is_large else contextlib.nullcontext():
                     value = loader.load(number, self._consume(start, end))
+                if variable.set_tables:
+                    loader.restore_set_order(number)
             except BaseException as error:  # A pickle runs code of the program's, or a library's.
                 for name in variable.names:
                     self._drop(name, error)

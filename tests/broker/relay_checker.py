@@ -78,6 +78,7 @@ class Checker:
         self.client_owes = {}  # By the broker's id: the executor's id, the method, the params.
         self.executor_owes = {}  # By the broker's id: the client's id, the length.
         self._asked_at = {}  # By the broker's id, for every request that it has sent.
+        self.held_calls = self.recorded_bytes = 0
         self._unrecorded_calls = 0
         self._unparsed = b""  # What the executor has sent beyond its last whole frame.
         for blob in (self.job.inputs_blob, self.job.files_blob, self.job.state_blob):
@@ -158,9 +159,11 @@ class Checker:
             assert answer["result"] == reply["result"]
         if method == "call_tool":
             (record,) = records
+            is_held = self.job.pausable and failed and answer["error"]["code"] == Code.HELD
+            self.held_calls += is_held and "held" not in params
             assert (record.tool, record.outcome) == (
                 params["tool"],
-                "failed" if failed else "succeeded",
+                "held" if is_held else "failed" if failed else "succeeded",
             )
             assert record.wait_s == self.now - self._asked_at[reply["id"]]
             self._unrecorded_calls -= 1
@@ -199,6 +202,14 @@ class Checker:
             assert ("chunk" in answer) == (self.binary and fits_header)
             self.seen[f"{'binary' if 'chunk' in answer else 'base64'} to the client"] += 1
             return
+        if sent["method"] == "record":
+            self._recorded(sent, *actions)
+            assert not sent.get("params", {}).get("blocked")
+            return
+        is_repeat = sent["method"] == "call_tool" and "held" in sent["params"]
+        self.held_calls -= is_repeat
+        self.seen["held call asked for again"] += is_repeat
+        assert self.held_calls >= 0
         messages = [json.loads(a.message) for a in actions if isinstance(a, SendToClient)]
         if messages:
             (request,) = messages
@@ -214,8 +225,19 @@ class Checker:
             assert refusal["error"]["code"] == Code.TOOL_FAILED
             assert record.outcome == "failed" or (record.outcome, record.tool) == ("unlisted", "")
             self.seen[f"call refused: {record.outcome}"] += 1
-        self.seen["calls"] += sent["method"] == "call_tool"
+        self.seen["calls"] += sent["method"] == "call_tool" and not is_repeat
         assert self.seen["calls"] == self.relay.tool_calls <= self.limits.tool_calls
+
+    def _recorded(self, sent, action):
+        notification = json.loads(action.message)
+        assert self.job.pausable and "id" not in notification
+        assert (notification["method"], notification["params"]) == (
+            "record",
+            sent.get("params", {}),
+        )
+        self.recorded_bytes += len(action.message)
+        assert self.recorded_bytes <= self.sizes.value_bytes
+        self.seen["recorded"] += 1
 
     def _refused(self, sent, actions):
         """After an interrupt each request fails, each chunk is dropped, and nothing passes."""
@@ -238,7 +260,7 @@ class Checker:
             self._unrecorded_calls += 1
             assert self.job.session not in ("save", "end")
             assert self.job.tools is None or params["tool"] in [t.name for t in self.job.tools]
-            assert ("args" in params) != ("args_blob" in params)
+            assert len(params.keys() & {"args", "args_blob", "held"}) == 1
             assert len(pending) <= MAX_CALLS_IN_FLIGHT
             blob_bytes = sum(call["args_blob"]["size"] for call in pending if "args_blob" in call)
             assert blob_bytes <= self.sizes.value_bytes
@@ -262,7 +284,11 @@ class Checker:
 
     def _ended(self, verdict, actions):
         self.verdict = verdict
-        if isinstance(verdict, jsonrpc.RpcError):
+        if isinstance(verdict, jsonrpc.RpcError) and verdict.code == Code.PAUSED:
+            self._recorded(sent := self._take_message(), actions.pop(0))
+            assert sent["params"]["blocked"] is True and not self.interrupted
+            self.seen["paused"] += 1
+        elif isinstance(verdict, jsonrpc.RpcError):
             assert verdict.code in (Code.VIOLATION, Code.TOOL_LIMIT) and len(verdict.message) < 1000
             if verdict.code == Code.TOOL_LIMIT:
                 assert self.seen["calls"] == self.limits.tool_calls and not self.job.session

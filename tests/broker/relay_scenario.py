@@ -57,6 +57,7 @@ class _Scenario:
             "stream": self._pick([False, True]),
             "chunks": self._pick([True, True, False]),
             "binary": self._pick([False, True]),
+            "pausable": self._pick([False, True]),
             "session": self._pick([None, None, None, "start", "continue", "continue", "end"]),
             "limits": {"tool_calls": self._pick([1000, 1000, 5, 0])},
         }
@@ -75,6 +76,9 @@ class _Scenario:
         common = [self._call, self._executor_reads, self._executor_answers]
         common += [self._client_replies, self._client_replies, self._client_reads]
         rare = [self._deliver, self._deliver, self._many_calls, self._finish, checker.close]
+        if self._job.pausable or self._executor_odds:
+            rare += [self._record, self._record]
+            common.append(self._repeat_call)
         if self._job.session:
             rare.append(checker.interrupt)
         moves_after_close = 4
@@ -85,7 +89,7 @@ class _Scenario:
         checker.close()
         if not self._executor_odds and isinstance(checker.verdict, RpcError):
             # Whatever the client does, an executor that keeps the rules is never blamed.
-            assert checker.verdict.code == Code.TOOL_LIMIT, checker.verdict
+            assert checker.verdict.code in (Code.TOOL_LIMIT, Code.PAUSED), checker.verdict
         return checker
 
     def _bytes(self, count):
@@ -169,6 +173,16 @@ class _Scenario:
             params["args"] = {"n": self._byte()}
         self._send(id=next(self._ids), method="call_tool", params=params)
 
+    def _repeat_call(self):
+        has_room = len(self._pending("call_tool")) < MAX_CALLS_IN_FLIGHT
+        if (self._checker.held_calls and has_room) or self._executor_errs():
+            self._send(id=next(self._ids), method="call_tool", params={"tool": "a", "held": "id"})
+
+    def _record(self):
+        if not self._checker.recorded_bytes or self._executor_odds:  # There is room for one.
+            params = {"data": "x"} | self._pick([{}, {}, {"blocked": True}])
+            self._send(id=next(self._ids), method="record", params=params)
+
     def _many_calls(self):
         room = MAX_CALLS_IN_FLIGHT - len(self._pending("call_tool")) + bool(self._executor_odds)
         for _ in range(room):
@@ -220,7 +234,7 @@ class _Scenario:
         id, (_, method, params) = self._pick(owed)
         kind = self._pick(["result", "result", "result", "blob", "error"])
         if kind == "error":
-            reply = {"error": {"code": Code.TOOL_FAILED, "message": "no"}}
+            reply = {"error": {"code": self._pick([Code.TOOL_FAILED, Code.HELD]), "message": "no"}}
         elif kind == "blob" and (method == "call_tool" or self._client_errs()):
             reply = {
                 "result": None,

@@ -37,6 +37,8 @@ VIOLATIONS = {
     "blob that nobody asked for": "call(1, args=None, args_blob={'id': 1, 'size': 9})",
     "read of nothing": "read(0)",
     "delivery that nobody asked for": "deliver(1)",
+    "pause of a run that is not pausable": "send(id=1, method='record', params={'blocked': True})",
+    "call that is not held": "call(1, args=None, held='id')",
 }
 CHUNK_VIOLATIONS = {
     "blob over its limit": "deliver(1, files={'id': 1, 'size': 2**40})",

@@ -40,6 +40,9 @@ MUST_HAPPEN = {
     "finished after an interrupt",
     "client's read refused",
     "reply dropped",
+    "recorded",
+    "paused",
+    "held call asked for again",
     "delivery too large",
 }
 

@@ -76,6 +76,7 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message():
             "binary",
             "chunks",
             "large_state",
+            "pausing",
             "sessions",
             "state",
             "stream",
@@ -95,6 +96,13 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message():
         chunk = client.ask("read", blob=files["id"], offset=0, length=files["size"])["result"]
         assert base64.b64decode(chunk).endswith(b"\n5")
         assert client.resume(deliver)["result"]["status"] == "completed"
+
+        call = {"method": None}
+        client.start("add(a=1)", **TOOL, pausable=True)
+        while call["method"] != "call_tool":
+            call = client.receive()
+        client.send(id=call["id"], error={"code": -32014, "message": "an id"})
+        assert client.finish()["error"]["code"] == -32015
 
         assert client.result("1", session="start")["session_alive"]
         stopped = client.error("while 1: pass", session="continue", limits={"cpu_s": 0.1})

@@ -342,3 +342,20 @@ def test_threads_outlive_a_pausable_step(box):
             time.sleep(0.05)"""
         completed(session.run(start))
         assert session.run("go.set(); [each.result() for each in later]").value == [True, 2]
+
+
+def test_sets_of_earlier_steps_have_one_order_in_a_step_and_in_its_replay(replicas):
+    ledger = Ledger()
+    earlier = """
+        sets = [{f"order {n}" for n in range(size)} for size in range(1, 60, 3)]
+        sets += [set(range(0, 4000, 16)) - set(range(3000)), sets[9] | sets[3], frozenset(sets[7])]
+        for each in sets[:20:2]:
+            each.pop(); each.discard("order 3")
+        shared = {"again": sets[5], "objects": {object(), object()}}"""
+    step = """
+        sets[4].add("new"); sets[6].pop()
+        assert all(member in each for each in sets for member in list(each))
+        pay([list(each) for each in [*sets, shared["again"]]] + [len(shared["objects"])])"""
+    with replicas[0].session(ledger.tools) as session:
+        completed(session.run(earlier))
+        ledger.finish(session.run(step), replicas[1])

@@ -234,3 +234,36 @@ def test_off_linux_it_says_so_in_one_line(monkeypatch, args):
     monkeypatch.setattr(sys, "platform", "darwin")
     done = CliRunner().invoke(main, args, "1")
     assert done.exit_code == 4 and "Linux only" in done.stderr and done.stderr.count("\n") == 1
+
+
+REFUNDS = """
+from toolcell import Tool
+refund = Tool("refund", lambda order, note: f"paid {order}", needs_approval=True)
+"""
+REFUND_TWICE = """
+for order in 1, 2:
+    try: print(refund(order, "x" * 300 + "\\x1b[2J end"))
+    except ToolError as error: print(error)
+"""
+
+
+def test_call_that_needs_approval_is_asked_about_at_the_terminal(server, tmp_path):
+    (tmp_path / "tools.py").write_text(REFUNDS)
+    (tmp_path / "program.py").write_text(REFUND_TWICE)
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b" Yes\n\n")
+    command = [TOOLCELL, "run", "program.py", "--tools", "tools.py", "--url", server.url]
+    env = os.environ | {"TOOLCELL_TOKEN": TOKEN}
+    done = subprocess.run(
+        command, stdin=terminal, capture_output=True, text=True, cwd=tmp_path, env=env, check=True
+    )
+    os.close(keyboard)
+    os.close(terminal)
+    assert done.stdout == "paid 1\nThe user denied the call.\n"
+    assert f"refund(order=2, note='{'x' * 300}\\x1b[2J end')\nApprove? [y/N] " in done.stderr
+
+
+def test_call_that_needs_approval_is_denied_without_a_terminal(cli):
+    Path("refunds.py").write_text(REFUNDS)
+    done = cli(REFUND_TWICE, "--tools", "refunds.py")
+    assert done.stdout.count("there is no terminal") == 2 and "paid" not in done.stdout

@@ -8,12 +8,12 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
 from toolcell import Result
-from toolcell._cli import host_files, target
+from toolcell._cli import approvals, host_files, target
 from toolcell._cli.exits import CommandError, Exit, exit_on_error
 from toolcell._cli.terminal import Terminal
 
@@ -57,7 +57,7 @@ def run_command(
     """Run a program in the sandbox.
 
     PROGRAM is a Python file, or - for standard input. Without --url or --image, it runs on a
-    private server.
+    private server. A call that needs approval is asked about at the terminal, or else denied.
 
     \b
     Exit status:
@@ -92,16 +92,20 @@ def run_command(
             Sandbox, url, image, timeout_s=timeout_s, memory_mb=memory_mb
         ) as box:
             show = functools.partial(terminal.show_output, box.info()["limits"]["output_bytes"])
-            result = box.run(
-                code,
-                offered,
-                files=workspace,
-                timeout_s=timeout_s,
-                memory_mb=memory_mb,
-                on_output=None if as_json else show,
-                on_call=None if as_json else terminal.show_call,
-                on_transfer=terminal.show_transfer,
-            )
+            options: dict[str, Any] = {
+                "timeout_s": timeout_s,
+                "memory_mb": memory_mb,
+                "on_output": None if as_json else show,
+                "on_call": None if as_json else terminal.show_call,
+                "on_transfer": terminal.show_transfer,
+            }
+            result = box.run(code, offered, files=workspace, **options)
+            while result.status == "paused":
+                assert result.checkpoint
+                approve, deny = approvals.ask(result.pending, terminal)
+                result = box.resume(
+                    result.checkpoint, offered, approve=approve, deny=deny, **options
+                )
         if as_json:
             print(json.dumps(_as_json(result)), file=stdout, flush=True)
         else:

@@ -76,6 +76,11 @@ class Terminal:
     def note(self, text: str) -> None:
         self._write_line("stderr", one_line(text))
 
+    def prompt(self, text: str) -> None:
+        """The terminal's echo of the answer ends the line."""
+        self._write("stderr", one_line(text))
+        self._unfinished.discard("stderr")
+
     def show_result(self, result: Result) -> None:
         """Show what was not streamed: the tail of a long output, the value and the error."""
         for stream, text in ("stdout", result.stdout), ("stderr", result.stderr):

@@ -117,7 +117,8 @@ class SessionCore:
         """Save what the step starts from. Return False if it must start from a new process."""
         assert job.journal
         process.connection.require("pausing")
-        if self._saved is None or self._unsaved_steps:
+        was_pausable, self.jobs.is_pausable = self.jobs.is_pausable, True  # Saves then hold more.
+        if self._saved is None or self._unsaved_steps or not was_pausable:
             try:
                 await self._save(process, {})
             except ToolcellError as error:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import ROOT
 
-LIBRARIES = ("mcp", "fastmcp", "smolagents", "jsonschema")
+LIBRARIES = ("mcp", "fastmcp", "smolagents", "jsonschema", "pydantic_ai", "langchain", "agents")
 
 
 def python(code):
@@ -25,10 +25,14 @@ def test_sdk_and_help_import_none_of_the_libraries():
     assert done.stdout.endswith("set()\n")
 
 
-@pytest.mark.parametrize("extra", ["fastmcp", "smolagents"])
+@pytest.mark.parametrize(
+    "extra", ["fastmcp", "smolagents", "pydantic-ai", "langchain", "openai-agents"]
+)
 def test_import_without_its_extra_says_what_to_install(extra):
+    adapter = extra.replace("-", "_")
+    library = adapter.removeprefix("openai_")
     done = python(
-        f"import sys; sys.modules[{extra!r}] = None; import toolcell.integrations.{extra}"
+        f"import sys; sys.modules[{library!r}] = None; import toolcell.integrations.{adapter}"
     )
     assert f"pip install '.[{extra}]'" in done.stderr.splitlines()[-1]
 

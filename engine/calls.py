@@ -30,8 +30,8 @@ Reply = jsonrpc.Failure | msgspec.Raw | bytearray  # An error, or the result as 
 _ENVELOPE_BYTES = 512  # Around a call's name and arguments, here and in the broker's copy.
 _REFUSED = jsonrpc.Failure(message="The call was not made: the step that started it has failed.")
 _CANNOT_WAIT = jsonrpc.Failure(
-    message="The call must wait for an approval or a result, which it cannot do from a thread or a "
-    "task that has outlived its step."
+    message="The call must wait for an approval or a result, which it cannot do from a pool's "
+    "initializer, or from a thread that has outlived its step."
 )
 
 

@@ -83,7 +83,9 @@ class Step:
         try:
             if job.pausable:
                 texts = (each.text for each in self._toolbox.sources.values())
-                start = moments.PausableStart(any("seed" in text for text in texts))
+                start = moments.PausableStart(
+                    self._workspace.root, any("seed" in text for text in texts)
+                )
                 with pristine.modules():
                     patches.apply_once(moments.PAUSABLE, start)
             if job.inputs or job.inputs_blob or job.files_blob or job.state_blob:
@@ -313,7 +315,9 @@ class Step:
         in_modules = modules.losses(self._workspace.root)
         namespace = self._namespace
         scope = namespace.scope()
-        scope.keeps_set_order = bool(self._live) and self._job.pausable
+        scope.is_for_replay = bool(self._live) and self._job.pausable
+        if scope.is_for_replay:
+            in_modules |= modules.caches(namespace.names)
         saver = saving.Saver(scope, self._workspace, contents, limit, self._budget)
         size, blocks = saver.save(
             namespace.variables(),

@@ -135,8 +135,8 @@ class Result:
 
     @property
     def pending(self) -> list[Call]:
-        """The calls that wait for an approval, or for the result that their tool has deferred."""
-        return [call for call in self.calls if call.status == "pending"]
+        """The calls at which the run is paused: for an approval, or for a deferred result."""
+        return [call for call in self.calls if call.status == "pending" and self.status == "paused"]
 
     def text(self) -> str:
         """Return what to show the model that wrote the program."""
@@ -156,7 +156,7 @@ class Result:
                 f"{name} ({why[name]})" if name in why else name for name in self.state_dropped
             )
             parts.append(f"Not kept for the next run: {short_list(named)}")
-        if pending := self.pending:
+        if pending := [call for call in self.calls if call.status == "pending"]:
             state = "is paused at" if self.status == "paused" else "was stopped while waiting for"
             parts.append(f"The program {state} these tool calls:")
             parts.extend(_call_lines(pending))

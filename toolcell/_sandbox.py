@@ -199,7 +199,9 @@ class Sandbox(_SandboxBase):
         """Run `code` in a fresh process, with `tools` as functions. Ctrl-C cancels the run."""
         callbacks: CallbackQueue = queue.SimpleQueue()
         prepared = PreparedRun(code, tools, queue_callbacks(options, callbacks))
-        return self._loops.wait(lambda: self._core.run(prepared, self._loops.start_tool), callbacks)
+        return self._loops.wait(
+            lambda: self._core.run(prepared, self._loops.start_tool), callbacks, prepared
+        )
 
     def resume(
         self,
@@ -221,7 +223,7 @@ class Sandbox(_SandboxBase):
         queued = queue_callbacks(options, callbacks)
         job = pausing.restore(checkpoint, tools, decisions, queued, redactor)
         return self._loops.wait(
-            lambda: resume_anywhere(self._core, job, self._loops.start_tool), callbacks
+            lambda: resume_anywhere(self._core, job, self._loops.start_tool), callbacks, job
         )
 
     def session(

@@ -11,6 +11,7 @@ from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_call
 from toolcell._client.core import ClientCore, notice_closed_sockets
 from toolcell._client.journal import Decisions
 from toolcell._client.options import Options, ResumeOptions
+from toolcell._client.request import PreparedRun
 from toolcell._client.session import SessionCore
 from toolcell._client.workers import in_thread
 from toolcell._errors import ToolcellError
@@ -40,13 +41,11 @@ class _SessionBase:
         """The names that the last save could not keep, each with the reason."""
         return dict(self._session.state_dropped)
 
-    async def _resume(
+    def _restore(
         self, checkpoint: bytes, tools: Tools | None, decisions: Decisions, options: ResumeOptions
-    ) -> Result:
+    ) -> PreparedRun:
         tools = self._session.jobs.tools if tools is None else tools
-        redactor = self._core.settings.redactor
-        job = await in_thread(pausing.restore, checkpoint, tools, decisions, options, redactor)
-        return await self._session.resume(job)
+        return pausing.restore(checkpoint, tools, decisions, options, self._core.settings.redactor)
 
     def _definition(self, tools: Tools | None, info: dict[str, Any]) -> dict[str, Any]:
         options: dict[str, Any] = dict(self._session.jobs.options)
@@ -67,8 +66,7 @@ class AsyncSession(_SessionBase):
     ) -> Result:
         """Run one step. `tools` replaces the session's. Cancelling interrupts the step."""
         await notice_closed_sockets()
-        callbacks = self._session.jobs.callbacks(options)
-        return await self._session.run(code, tools, options, callbacks)
+        return await self._session.run(self._session.jobs.step(code, tools, options))
 
     async def resume(
         self,
@@ -81,9 +79,10 @@ class AsyncSession(_SessionBase):
         **options: Unpack[ResumeOptions],
     ) -> Result:
         """Go on with a paused step of any session. This session then continues from that step."""
-        await notice_closed_sockets()
         options |= self._session.jobs.callbacks(options)
-        return await self._resume(checkpoint, tools, Decisions(approve, deny, results), options)
+        decisions = Decisions(approve, deny, results)
+        job = await in_thread(self._restore, checkpoint, tools, decisions, options)
+        return await self._session.resume(job)
 
     async def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""
@@ -118,11 +117,13 @@ class Session(_SessionBase):
     ) -> None:
         super().__init__(sandbox, core, session)
         self._loops = loops
-        self._wait(session.start, {})
+        self._wait(session.start)
 
     def run(self, code: str, tools: Tools | None = None, **options: Unpack[Options]) -> Result:
         """Run one step. `tools` replaces the session's. Ctrl-C interrupts the step."""
-        return self._wait(lambda queued: self._session.run(code, tools, options, queued), options)
+        callbacks, queued = self._queue_callbacks(options)
+        job = self._session.jobs.step(code, tools, options | queued)
+        return self._loops.wait(lambda: self._session.run(job), callbacks, job)
 
     def resume(
         self,
@@ -135,14 +136,13 @@ class Session(_SessionBase):
         **options: Unpack[ResumeOptions],
     ) -> Result:
         """Go on with a paused step of any session. This session then continues from that step."""
-        decisions = Decisions(approve, deny, results)
-        return self._wait(
-            lambda queued: self._resume(checkpoint, tools, decisions, options | queued), options
-        )
+        callbacks, queued = self._queue_callbacks(options)
+        job = self._restore(checkpoint, tools, Decisions(approve, deny, results), options | queued)
+        return self._loops.wait(lambda: self._session.resume(job), callbacks, job)
 
     def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""
-        return self._wait(self._session.save, {})
+        return self._wait(self._session.save)
 
     def tool_definition(self, tools: Tools | None = None) -> dict[str, Any]:
         """Return the `name`, `description` and `input_schema` of `run_python`, for a model."""
@@ -151,12 +151,15 @@ class Session(_SessionBase):
     def close(self) -> Result | None:
         """End the process. Return what its exit printed and wrote, if it was idle and alive."""
         with contextlib.suppress(ToolcellError):  # The sandbox is closed, and has ended it.
-            return self._wait(self._session.close, {})
+            return self._wait(self._session.close)
         return None
 
-    def _wait(self, work: Callable[[Options], Awaitable[T]], options: ResumeOptions) -> T:
+    def _queue_callbacks(self, options: ResumeOptions) -> tuple[CallbackQueue, Options]:
         callbacks: CallbackQueue = queue.SimpleQueue()
-        queued = queue_callbacks(self._session.jobs.callbacks(options), callbacks)
+        return callbacks, queue_callbacks(self._session.jobs.callbacks(options), callbacks)
+
+    def _wait(self, work: Callable[[Options], Awaitable[T]]) -> T:
+        callbacks, queued = self._queue_callbacks({})
         return self._loops.wait(lambda: work(queued), callbacks)
 
     def __enter__(self) -> Self:

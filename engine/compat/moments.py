@@ -45,6 +45,7 @@ class JobStart(NamedTuple):
 
 
 class PausableStart(NamedTuple):
+    workspace: str
     may_have_seeded: bool  # Whether an earlier step may have seeded a global generator.
 
 

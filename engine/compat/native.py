@@ -79,6 +79,13 @@ class _ClassMethod:
 
     def __init__(self, name: str, function: Function, owner: type | None = None) -> None:
         self.__name__, self._function, self._owner = name, function, owner
+        self.__qualname__ = f"{owner.__qualname__}.{name}" if owner else name
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _ClassMethod and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(self.__qualname__)
 
     def __get__(self, instance: object, owner: type) -> "_ClassMethod":
         return self if self._owner else _ClassMethod(self.__name__, self._function, owner)

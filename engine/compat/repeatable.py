@@ -55,6 +55,15 @@ def record_clocks(_: PausableStart) -> None:
     def strftime(original: Function) -> Function:
         return lambda format, /, *moment: original(format, *moment or [time.localtime()])
 
+    def gettime(original: Function) -> Function:
+        return lambda it, /: _now_ns(it) / 1e9 if it in _CLOCKS.values() else original(it)
+
+    def gettime_ns(original: Function) -> Function:
+        originals.clock_gettime_ns = original  # At once, since the replacement calls it.
+        return lambda it, /: _now_ns(it) if it in _CLOCKS.values() else original(it)
+
+    replace("clock_gettime_ns", gettime_ns)
+    replace("clock_gettime", gettime)
     for name, clock in _CLOCKS.items():
         replace_clock(name, clock)
     for name in ("gmtime", "localtime", "ctime"):

@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 from engine import originals
 from engine.compat import native
@@ -58,8 +58,9 @@ def _wait(is_ready: Callable[[], object], timeout_s: float | None) -> tuple[bool
 def schedule_sleep(_: PausableStart) -> None:
     def make(original: Function) -> Function:
         def sleep(seconds: Any, /) -> None:
-            if isinstance(seconds, int | float) and 0 <= seconds < _thread.TIMEOUT_MAX:
-                outcome, seconds = _wait(lambda: False, seconds)
+            is_number = isinstance(seconds, float | SupportsIndex)
+            if is_number and 0 <= seconds < _thread.TIMEOUT_MAX:
+                outcome, seconds = _wait(lambda: False, float(seconds))
                 if outcome is not None:
                     return
             original(seconds)
@@ -110,31 +111,32 @@ class _Lock:
         return self._lock.__reduce_ex__(2)  # It fails as a real one does.
 
 
-def _is_for_program() -> bool:
-    """Libraries hold their own locks only briefly, and some need the real type."""
-    frame = sys._getframe(1)
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code.co_filename.startswith(FILENAME_PREFIX)
-
-
-class _LockType(type):
-    def __call__(cls) -> object:
-        return _Lock() if _is_for_program() else _thread.allocate_lock()
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _Lock | _thread.LockType)
-
-
-def schedule_locks(_: PausableStart) -> None:
+def schedule_locks(start: PausableStart) -> None:
     """Each wait for a condition, and so for an event, a queue or a future, is one for a lock."""
-    names = vars(threading)
-    names["_allocate_lock"] = lambda: _Lock() if attempt.under_way() else _thread.allocate_lock()
-    names["Lock"] = _LockType("Lock", (), {"__module__": "threading"})
+    names, own_files = vars(threading), (FILENAME_PREFIX, f"{start.workspace}/")
 
-    @_wrap(threading, "RLock")
-    def reentrant(original: Function, *arguments: object, **options: object) -> Any:
-        return names["_PyRLock"]() if _is_for_program() else original(*arguments, **options)
+    def is_for_program() -> bool:
+        """Libraries hold their own locks only briefly, and some need the real type."""
+        frame = sys._getframe(1)
+        while frame.f_globals.get("__name__") in (__name__, "functools") and frame.f_back:
+            frame = frame.f_back
+        return frame.f_code.co_filename.startswith(own_files)
+
+    class LockType(type):
+        def __call__(cls) -> object:
+            return _Lock() if is_for_program() else _thread.allocate_lock()
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, _Lock | _thread.LockType)
+
+    def reentrant(*arguments: object, **options: object) -> Any:
+        return names["_PyRLock"]() if is_for_program() else original(*arguments, **options)
+
+    original = threading.RLock
+    names["_allocate_lock"] = lambda: _Lock() if attempt.under_way() else _thread.allocate_lock()
+    names["Lock"] = LockType("Lock", (), {"__module__": "threading"})
+    # Before Python 3.12, `cached_property` holds one while it computes.
+    names["RLock"] = vars(functools)["RLock"] = functools.wraps(original)(reentrant)
 
 
 def _as_strand(turns: Turns, strand: Strand, work: Callable[[], object]) -> None:

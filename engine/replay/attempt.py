@@ -7,11 +7,12 @@ from engine import originals
 from engine.calls import CallQueue
 from engine.interrupts import INTERRUPTS
 from engine.link import Link, latch
+from engine.replay import settings
 from engine.replay.calls import RecordedCalls
 from engine.replay.generators import Generators
 from engine.replay.recording import Recording
 from engine.replay.sources import MONOTONIC, Sources
-from engine.replay.turns import PATIENCE_S, Strand, Turns
+from engine.replay.turns import Strand, Turns
 
 _SEED_BYTES = 32
 _SHORTEST_POLL_S = 0.01
@@ -56,7 +57,7 @@ class Attempt:
             if not self.turns.is_stopped:
                 self.turns.poll()
             quiet_s = originals.monotonic() - max(self.turns.changed_at, self._calls.changed_at)
-            is_stuck = quiet_s > 2 * PATIENCE_S and self._queue.is_empty
+            is_stuck = self._queue.is_empty and self.turns.is_stuck(quiet_s)
             if is_stuck and not self._calls.has_caught_up and not self.turns.is_stopped:
                 self.turns.give_up_replay()
                 self._calls.give_up_replay()
@@ -73,6 +74,7 @@ class Attempt:
             segment = self._recording.segments[number]
         self.sources.begin(segment)
         if number == 0:
+            (settings.record if is_new else settings.restore)(self._recording)
             self.generators.begin(is_first_attempt=is_new)
         self.generators.reseed()
 
@@ -89,7 +91,9 @@ class Attempt:
             self._resume_clock()
         calls.advance()
         if calls.has_caught_up and calls.only_held_are_left and not INTERRUPTS.requested:
-            is_overdue = originals.monotonic() - calls.changed_at > _MAX_DELAY_S
+            is_overdue = (
+                calls.is_draining or originals.monotonic() - calls.changed_at > _MAX_DELAY_S
+            )
             if is_overdue or self.turns.is_idle(_QUIET_S, _HORIZON_S):
                 self._recording.report_blocked()
                 latch().acquire()  # With the link's lock, so that no call or turn follows.

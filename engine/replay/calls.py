@@ -16,6 +16,7 @@ from engine.replay.turns import Turns
 from jsonrpc import Failure
 from toolcell._shared.protocol import Code
 
+_MAX_HOLD_S = 5  # After that a pause comes first, however many other calls there are to make.
 _ENDED = Failure(message="The call was not made: the program has ended.")
 
 
@@ -36,7 +37,7 @@ class RecordedCalls:
         self._unrepeated = set(recording.calls)
         self._open: dict[QueuedCall, _Call] = {}  # Those that the program is waiting for.
         self._delayed: list[_Call] = []  # To be sent, or asked for again, after the replay.
-        self._held: set[_Call] = set()  # For as long as this attempt lasts.
+        self._held: dict[_Call, float] = {}  # For the rest of this attempt, and since when.
         self._abandoned: list[str] = []
 
     @property
@@ -49,7 +50,13 @@ class RecordedCalls:
 
     @property
     def only_held_are_left(self) -> bool:
-        return bool(self._held) and not self._delayed and self._queue.is_empty
+        return bool(self._held) and self._queue.is_empty and (self.is_draining or not self._delayed)
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether new calls are kept back, so that the run can pause."""
+        since = next(iter(self._held.values()), None)
+        return since is not None and originals.monotonic() - since > _MAX_HOLD_S
 
     def call(self, call: QueuedCall, done: _thread.LockType) -> bool:
         """Make a call and wait for it. Return False if this thread is not recorded."""
@@ -66,7 +73,7 @@ class RecordedCalls:
             strand.calls += 1
             name = f"{strand.name}:{strand.calls}"
             made = self._open[call] = _Call(name, call, is_async, name in self._recording.calls)
-            if made.is_replayed or self.has_caught_up:
+            if made.is_replayed or (self.has_caught_up and not self.is_draining):
                 self._send(made, call.thread)
             else:
                 self._delayed.append(made)
@@ -78,7 +85,7 @@ class RecordedCalls:
                 if made.sent and made.name not in self._unrepeated:
                     made.sent.cancelled = True
                 if made.held_id:
-                    self._held.discard(made)
+                    self._held.pop(made, None)
                     self._abandoned.append(made.held_id)
 
     def advance(self) -> None:
@@ -87,7 +94,7 @@ class RecordedCalls:
             abandoned, self._abandoned = self._abandoned, []
             self._recording.flush()  # A replay must reach the point at which they were cancelled.
             self._recording.report_abandoned(abandoned)
-        if self._delayed and self.has_caught_up:
+        if self._delayed and self.has_caught_up and not self.is_draining:
             delayed, self._delayed = self._delayed, []
             for made in delayed:
                 if made.program in self._open:
@@ -127,7 +134,7 @@ class RecordedCalls:
             elif made.is_replayed and is_first:
                 self._delayed.append(made)
             else:
-                self._held.add(made)
+                self._held[made] = self.changed_at
         else:
             self._open.pop(made.program, None)
             if made.is_async:

@@ -17,7 +17,10 @@ from engine.replay.recording import Recording, Turn
 
 _BLOCKED_S = 0.05  # A strand that has used no CPU for so long is taken to be blocked.
 _LONG_TURN_S = 1
-PATIENCE_S = 1  # How long a replay stands still before it gives up on the recording.
+# How long a replay stands still before it gives up on the recording, and how long if a strand is in
+# native code, where it may be waiting for a timeout.
+_PATIENCE_S = 2
+_NATIVE_PATIENCE_S = 10
 
 
 @dataclasses.dataclass(eq=False)
@@ -163,7 +166,7 @@ class Turns:
         if (holder := self._holder) and (turn := self._next_turn()):
             blocked_s, held_s = now - holder.ran_at, now - self._held_since
             if self.is_replaying and not turn.was_taken:
-                is_overdue = blocked_s > PATIENCE_S
+                is_overdue = blocked_s > _NATIVE_PATIENCE_S
             else:
                 is_overdue = blocked_s > _BLOCKED_S or held_s > _LONG_TURN_S
             if is_overdue:
@@ -182,6 +185,11 @@ class Turns:
         return not any(
             it.deadline < now + horizon_s or it.is_ready() for it in self._waits.values()
         )
+
+    def is_stuck(self, quiet_s: float) -> bool:
+        """Whether a replay that has stood still for so long cannot be following the recording."""
+        patience_s = _NATIVE_PATIENCE_S if self._running() else _PATIENCE_S
+        return not self._holder and quiet_s > patience_s
 
     def give_up_replay(self) -> None:
         self._recording.turns.clear()

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from engine.state.pickles import CachedFunction
+
 _DUCKDB_OBJECTS = """
     with listed as (
         select 'table' as kind, table_name as name, database_name from duckdb_tables()
@@ -15,6 +17,15 @@ _DUCKDB_OBJECTS = """
 """
 
 _Loss = tuple[str, str]  # A name and the reason.
+
+
+def caches(variables: dict[str, Any]) -> dict[str, str]:
+    """Name the caches that a replay will find empty, since it may then call a tool again."""
+    return {
+        f"the cache of {name}": "a cache is not saved"
+        for name, value in variables.copy().items()
+        if type(value) is CachedFunction and value.cache_info().currsize
+    }
 
 
 def losses(workspace: str) -> dict[str, str]:

@@ -34,7 +34,7 @@ _RELIABLE_PACKAGES = frozenset({*_PLAIN_MODULES, "numpy", "pandas", "polars", "p
 _HOOKS = frozenset({"__reduce__", "__reduce_ex__", "__setstate__", "__del__"})
 _POLARS_COPIES = 3  # It holds as many while it serialises a frame.
 _SHARED_TEXT_LENGTH = 256  # Shorter text is cheaper to repeat than to track.
-_CachedFunction = type(functools.cache(len))
+CachedFunction = type(functools.cache(len))
 _DISPATCHER = cast(FunctionType, functools.singledispatch(len)).__code__
 _FUNCTION_ATTRIBUTES = (
     "__name__",
@@ -148,7 +148,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         key = id(value)
         owner = self._owners.get(key)
         if owner is None:
-            if (kind is set or kind is frozenset) and self._scope.keeps_set_order:
+            if (kind is set or kind is frozenset) and self._scope.is_for_replay:
                 self.sets[key] = value
             if text or kind is dict or kind is list or _has_identity(kind):
                 self._owners[key] = self
@@ -258,7 +258,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuilt_by(
                 named["cell"], (), {"cell_contents": value.cell_contents} if filled else {}
             )
-        if kind is _CachedFunction and value.__module__ == "__main__":
+        if kind is CachedFunction and value.__module__ == "__main__":
             return named["cached"], (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return rebuilt_by(kind, (value.func,), {"attrname": value.attrname})

@@ -40,7 +40,7 @@ class Scope:
     ) -> None:
         """`initial` is the namespace as a program first finds it."""
         self.namespace, self._initial, self._toolbox = namespace, initial, toolbox
-        self.keeps_set_order = False
+        self.is_for_replay = False  # Whether a paused step may be replayed from this save.
         self.submodules = submodules  # `import a.b` binds only `a`.
         # These names are part of the stored format.
         self.named: dict[str, Any] = {

@@ -45,12 +45,12 @@ def tables(sets: Iterable[AnySet]) -> list[Table]:
     found, room = [], _MAX_SLOTS if _IS_KNOWN else 0
     for each in sets:
         fields = _SetObject.from_address(id(each))
-        if (size := fields.mask + 1) > room or not each:
+        if (size := fields.mask + 1) > room or not (fields.fill or fields.finger):
             continue
         room -= size
         members = {id(member): member for member in list(each)}
         # A thread may change the set, so its table is read with no Python code in between.
-        words = memoryview(_copy(fields.table, (fields.mask + 1) * _SLOT_BYTES)).cast("n")
+        words = memoryview(_copy(fields.table, (fields.mask + 1) * _SLOT_BYTES)).cast("l")
         slots = [slot for slot, key in enumerate(words[::2]) if key in members]
         ordered = [members[words[2 * slot]] for slot in slots]
         found.append((each, ordered, slots, words[1::2].tobytes(), fields.finger))
@@ -60,7 +60,7 @@ def tables(sets: Iterable[AnySet]) -> list[Table]:
 def restore(table: Table) -> None:
     """Do nothing if a hash has changed, as one that follows an address does."""
     target, members, slots, packed, finger = table
-    hashes, own = memoryview(packed).cast("n").tolist(), {member: member for member in target}
+    hashes, own = memoryview(packed).cast("l").tolist(), {member: member for member in target}
     if not _IS_KNOWN or len(members) != len(own) or len(members) != len(target):
         return
     words = [0] * (2 * len(hashes))
@@ -83,7 +83,7 @@ def _removed_marker() -> int:
     return marker
 
 
-def _replace_table(target: AnySet, words: list[int], fill: int, finger: int) -> None:
+def _replace_table(target: AnySet, words: list[Any], fill: int, finger: int) -> None:
     """The members are the same objects, so no reference count changes."""
     fields, slots = _SetObject.from_address(id(target)), len(words) // 2
     small, old = id(target) + _SetObject.small_table.offset, fields.table

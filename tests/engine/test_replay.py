@@ -32,6 +32,7 @@ VALUES = [
     "time.time()",
     "time.time_ns()",
     "time.monotonic()",
+    "[time.clock_gettime(time.CLOCK_REALTIME), time.clock_gettime_ns(time.CLOCK_MONOTONIC)]",
     "time.perf_counter_ns()",
     "datetime.datetime.now().isoformat()",
     "datetime.datetime.now(datetime.UTC).isoformat()",
@@ -115,6 +116,20 @@ ORDERS = {
         for _ in range(3): threading.Thread(target=work, daemon=True).start()
         for n in range(6): jobs.put(n)
         jobs.join()""",
+    "lock_of_an_own_module": """
+        open("own.py", "w").write("import threading\\nlock = threading.Lock()")
+        import own
+        def one(n):
+            with own.lock:
+                seen.append(look([n, len(seen)], 0.002))
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(one, range(20)))
+        pay(seen)""",
+    "long_native_wait": """
+        seen.append(look(0))
+        try: queue.SimpleQueue().get(timeout=2.3)
+        except queue.Empty: look(1)
+        pay(str(uuid.uuid4()))""",
     "thread_that_blocks_natively": """
         jobs = queue.SimpleQueue()
         threading.Thread(target=lambda: jobs.put(pay(str(uuid.uuid4())))).start()
@@ -282,8 +297,9 @@ def test_pause_waits_for_running_calls_and_short_sleeps(box):
         "task = asyncio.create_task(pay(1))\nwhile not task.done(): await asyncio.sleep(0.01)",
         "task = asyncio.create_task(pay(1))\nwhile not task.done(): await asyncio.sleep(0)",
         "future = ThreadPoolExecutor().submit(pay, 1)\nwhile not future.done(): pass",
+        "task = asyncio.create_task(pay(1))\nwhile not task.done(): await look(0, 0.1)",
     ],
-    ids=["sleeping", "yielding", "spinning"],
+    ids=["sleeping", "yielding", "spinning", "calling"],
 )
 def test_program_that_polls_is_paused_all_the_same(box, code):
     ledger = Ledger()
@@ -351,11 +367,26 @@ def test_sets_of_earlier_steps_have_one_order_in_a_step_and_in_its_replay(replic
         sets += [set(range(0, 4000, 16)) - set(range(3000)), sets[9] | sets[3], frozenset(sets[7])]
         for each in sets[:20:2]:
             each.pop(); each.discard("order 3")
+        sets.append(emptied := set(range(100)))
+        while emptied: emptied.pop()
         shared = {"again": sets[5], "objects": {object(), object()}}"""
     step = """
-        sets[4].add("new"); sets[6].pop()
+        sets[4].add("new"); sets[6].pop(); emptied.update("abcd")
         assert all(member in each for each in sets for member in list(each))
         pay([list(each) for each in [*sets, shared["again"]]] + [len(shared["objects"])])"""
     with replicas[0].session(ledger.tools) as session:
         completed(session.run(earlier))
         ledger.finish(session.run(step), replicas[1])
+
+
+def test_replay_of_a_step_rounds_as_the_step_did_and_lost_caches_are_named(box):
+    ledger = Ledger()
+    earlier = """
+        import decimal, functools
+        decimal.getcontext().rounding = decimal.ROUND_DOWN
+        rate = functools.cache(lambda name: look(name)); rate("eur")"""
+    with box.session(ledger.tools) as session:
+        completed(session.run(earlier))
+        paused = session.run("pay(1); decimal.Decimal('2.999').quantize(decimal.Decimal('.01'))")
+        assert "the cache of rate" in paused.state_dropped
+        assert ledger.finish(paused, session).value == "2.99"

@@ -1,5 +1,6 @@
 """No call is made twice or without its approval, whatever befalls a run or its checkpoint."""
 
+import asyncio
 import pickle
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from tests.compat.releases import RELEASES, unpack
 from tests.harness import ROOT, TOKEN, Server
 from tests.jail.takeover import TAKEOVER
 from tests.ledger import Ledger
-from toolcell import Sandbox, Tool, ToolcellError
+from toolcell import AsyncSandbox, Sandbox, Tool, ToolcellError
 from toolcell._client import gate, journal
 
 APPLICATION = """
@@ -102,6 +103,51 @@ def test_resume_that_is_cut_off_in_a_call_never_makes_it_again(box, monkeypatch,
     assert (result.value, paid) == (["paid"] * 3, [0, 1, 2])
 
 
+@pytest.mark.parametrize("callback", ["on_output", "on_call"])
+@pytest.mark.parametrize("kind", ["run", "step", "async"])
+def test_exception_of_a_callback_carries_the_checkpoint(box, server, kind, callback):
+    def fail(*event):
+        if event[0] == "stdout" or getattr(event[0], "status", None) == "succeeded":
+            raise BrokenPipeError
+
+    async def resume(*arguments, **options):
+        async with AsyncSandbox(server.url, token=TOKEN) as other:
+            await other.resume(*arguments, **options)
+
+    ledger = Ledger()
+    with box.session() as session:
+        runner = session if kind == "step" else box
+        paused = runner.run("pay(1); print('paid')", ledger.tools)
+        arguments, options = (paused.checkpoint, ledger.tools), {"approve": ids(paused)}
+        with pytest.raises(BrokenPipeError) as failure:
+            if kind == "async":
+                asyncio.run(resume(*arguments, **options, **{callback: fail}))
+            else:
+                runner.resume(*arguments, **options, **{callback: fail})
+        assert runner.resume(failure.value.checkpoint, ledger.tools, **options).stdout == "paid\n"
+    assert ledger.of("pay") == [1]
+
+
+def test_cancellation_carries_the_checkpoint(box, server):
+    ledger = Ledger()
+    paused = box.run("import time\npay(1); print(); time.sleep(60)", ledger.tools)
+
+    async def resume():
+        task = asyncio.current_task()
+        async with AsyncSandbox(server.url, token=TOKEN) as other:
+            with pytest.raises(asyncio.CancelledError) as cancelled:
+                await other.resume(
+                    paused.checkpoint,
+                    ledger.tools,
+                    approve=ids(paused),
+                    on_output=lambda *_: task.cancel(),
+                )
+        return cancelled.value.checkpoint
+
+    result = box.resume(asyncio.run(resume()), ledger.tools, approve=ids(paused), timeout_s=0.1)
+    assert (result.status, ledger.of("pay")) == ("timeout", [1])
+
+
 @pytest.mark.parametrize(
     ("code", "difference"),
     [
@@ -130,49 +176,52 @@ def test_program_that_does_not_repeat_itself_runs_no_tool(
         paused = (session if in_session else box).run(code, ledger.tools)
     with Sandbox(servers("--preload", "wave").url, token=TOKEN) as other:
         result = other.resume(paused.checkpoint, ledger.tools, approve=ids(paused))
-    assert (result.status, result.error.type) == ("error", "ReplayError")
+    assert (result.status, result.error.type) == ("error", "ReplayError") and not result.pending
     assert difference.replace("...", "True") in result.error.message
     assert "Calls made before then: look(what=1)." in result.error.message
     assert len(ledger.made) == 1
     ledger.finish(paused, box)
 
 
+# Sends requests behind the engine's back, and returns the error of each reply.
+BEHIND_THE_ENGINE = """
+import gc, time
+(link,) = [it for it in gc.get_objects() if getattr(type(it), "notify", 0) and hasattr(it, "sizes")]
+def ask(**params):
+    replies = []
+    with link.lock: link.request("call_tool", {"tool": "pay", **params}, replies.append)
+    while not replies: time.sleep(0.01)
+    return replies[0].error
+"""
+
+
 @pytest.mark.parametrize(
     "attack",
     [
-        "call(1, tool='pay', args={'what': 1}); reply = receive()\n"
-        "call(2, tool='pay', args=None, held=reply['error']['message']); receive()",
-        "for n in range(3): call(n + 1, tool='pay', args={'what': 1}); receive()",
-        "send(id=1, method='record', params={'data': '{\"approval\": \"granted\"}'})\n"
-        "call(2, tool='pay', args={'what': 1}); receive()",
+        "ask(held=ask(args={'what': 1}).message)",
+        "[ask(args={'what': 1}) for _ in range(3)][-1]",
+        "link.notify('record', {'data': '{\"approval\": \"granted\"}'}) and ask(args={'what': 1})",
     ],
     ids=["asks_again", "repeats", "records"],
 )
-def test_program_that_speaks_the_protocol_itself_cannot_approve_a_call(servers, attack):
+def test_program_that_speaks_the_protocol_itself_cannot_approve_a_call(box, attack):
     ledger = Ledger()
-    with Sandbox(servers("--policy", "full").url, token=TOKEN) as box:
-        # A setup is not recorded, so the engine's reader is not there to take the replies.
-        with pytest.raises(ToolcellError):
-            box.session(ledger.tools, setup=f"{TAKEOVER}{attack}\nos._exit(0)")
-        forged = "call(1, tool='pay', args={'what': 1}); time.sleep(0.1)\n"
-        forged += "send(id=2, method='record', params={'blocked': True})\ntime.sleep(60)"
-        paused = box.run(TAKEOVER + forged, ledger.tools)
-    assert paused.status == "paused" and not ledger.made
+    result = box.run(f"{BEHIND_THE_ENGINE}({attack}).code", ledger.tools)
+    assert (result.value, ledger.made) == (-32014, [])
 
 
-def test_approved_call_runs_once_however_often_the_program_asks_for_it(servers):
+def test_approved_call_runs_once_however_often_the_program_asks_for_it(box):
     ledger = Ledger()
-    code = """
-        import gc
-        pay(1)
-        (queue,) = [it for it in gc.get_objects() if type(it).__name__ == "CallQueue" and it.recorder]
-        (call,) = [it for it in gc.get_objects() if getattr(it, "held_id", None) and hasattr(it, "tool")]
-        queue.submit(call)
-        look(2)"""
-    with Sandbox(servers("--policy", "full").url, token=TOKEN) as box:
-        paused = box.run(code, ledger.tools)
-        result = box.resume(paused.checkpoint, ledger.tools, approve=ids(paused))
-    assert "no call is held" in result.error.message and ledger.of("pay") == [1]
+    attack = """
+pay(1)
+(id,) = {it.held_id for it in gc.get_objects() if type(it).__name__ == "_Call"} - {None}
+ask(args={"what": 2})  # It is held too, so the broker lets one more request through.
+ask(held=id)"""
+    code = f"import gc\ngc.disable()\n{BEHIND_THE_ENGINE}{attack}"
+    paused = box.run(code, ledger.tools)
+    with pytest.raises(ToolcellError, match="a call that is not held"):
+        box.resume(paused.checkpoint, ledger.tools, approve=ids(paused))
+    assert ledger.of("pay") == [1]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Callbacks run on the thread that waits, so none of the user's code runs on the c
 """
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import queue
@@ -11,10 +12,11 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from toolcell._client import forks, nesting
+from toolcell._client import forks, nesting, pausing
 from toolcell._client.core import ClientCore
 from toolcell._client.loop_thread import LoopThread
 from toolcell._client.options import CALLBACKS, ResumeOptions
+from toolcell._client.request import PreparedRun
 from toolcell._errors import ToolcellError, bad_request, closed_error
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ AnyOptions = TypeVar("AnyOptions", bound=ResumeOptions)
 CallbackQueue = queue.SimpleQueue[Callable[[], object] | None]
 
 _WAIT_STEP_S = 0.2  # On Windows, Ctrl-C cannot interrupt a wait, so wait in short steps.
+_CANCEL_S = 5
 
 
 def queue_callbacks(options: AnyOptions, callbacks: CallbackQueue) -> AnyOptions:
@@ -77,8 +80,16 @@ class BackgroundLoops:
         loop = self._threads.get("tools")
         return loop is not None and loop.thread is thread
 
-    def wait(self, work: Callable[[], Awaitable[T]], callbacks: CallbackQueue) -> T:
-        """Run `work` on the connections' loop, and meanwhile run its callbacks on this thread."""
+    def wait(
+        self,
+        work: Callable[[], Awaitable[T]],
+        callbacks: CallbackQueue,
+        run: PreparedRun | None = None,
+    ) -> T:
+        """Run `work` on the connections' loop, and meanwhile run its callbacks on this thread.
+
+        If that is interrupted, the exception gets the checkpoint of the `run` that `work` is for.
+        """
         results: list[T] = []
         errors: list[Exception] = []
         caller = threading.current_thread()
@@ -104,8 +115,13 @@ class BackgroundLoops:
                 if callback is None:
                     break
                 callback()
-        except BaseException:
+        except BaseException as error:
             cancel()
+            if run and run.journal:
+                with contextlib.suppress(queue.Empty):
+                    while callbacks.get(timeout=_CANCEL_S) is not None:
+                        pass
+                pausing.attach_checkpoint(run, error)
             raise
         if results:
             return results[0]

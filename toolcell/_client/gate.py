@@ -153,9 +153,12 @@ class Gate(CallDispatcher):
             message = (
                 f"the call of {entry.tool} must wait, but its arguments are too large to show: "
                 f"one call's may take {_MAX_SHOWN_CALL_BYTES // MB} MB, and those of all that wait "
-                f"{_MAX_SHOWN_BYTES // MB} MB. Send less"
+                f"{_MAX_SHOWN_BYTES // MB} MB. "
             )
-            return await self._answer(id, entry, Failure(message))
+            message += (
+                "Send less" if needs_approval else "The tool has run, so do not call it again"
+            )
+            return await self._answer(id, entry, Failure(message, ran=not needs_approval))
         self._shown_bytes += len(data)
         self._journal.count(len(data) - len(entry.args))
         entry.args, self._journal.shown[entry.id] = Raw(data), program_json.decode_checked(data)

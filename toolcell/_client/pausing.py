@@ -1,5 +1,6 @@
 """From an attempt at a pausable run to its result and its checkpoint, and back to the next one."""
 
+import asyncio
 import contextlib
 import hashlib
 from collections.abc import AsyncIterator, Mapping
@@ -87,11 +88,21 @@ async def checkpoint_on_error(run: PreparedRun) -> AsyncIterator[None]:
     """Whatever cuts the run off, what it has done is not lost."""
     try:
         yield
-    except ToolcellError as error:
-        if (journal := run.journal) and journal.entries:
-            error.calls = journal.calls()
-            error.checkpoint = None if journal.broken else await in_thread(_pack, run)
+    except Exception as error:
+        if run.journal:
+            await in_thread(attach_checkpoint, run, error)
         raise
+    except asyncio.CancelledError as error:
+        attach_checkpoint(run, error)
+        raise
+
+
+def attach_checkpoint(run: PreparedRun, error: BaseException) -> None:
+    """Give it to any exception, such as a callback's. The attempt must have ended."""
+    if (journal := run.journal) and journal.entries:
+        if isinstance(error, ToolcellError):
+            error.calls = journal.calls()
+        vars(error)["checkpoint"] = None if journal.broken else _pack(run)
 
 
 def _needs_decision(entry: checkpoint.Entry) -> bool:
@@ -99,10 +110,12 @@ def _needs_decision(entry: checkpoint.Entry) -> bool:
 
 
 def _not_repeated(result: Result, run: PreparedRun, gate: Gate) -> Result:
-    what = "waited" if result.status == "paused" else "ended"
+    what, cause = "waited" if result.status == "paused" else "ended", ""
     if result.status == "error" and (error := result.error):
-        what = f"failed with {clip(f'{error.type}: {error.message}', _MAX_CAUSE_CHARS)}"
+        what, cause = "failed", f"\nIt failed with {error.type}: {error.message}"
     difference = gate.difference or f"It {what}, where before it had called {gate.expected}."
+    if run.origin and (dropped := run.origin.state_dropped):
+        difference += f" The session's save could not keep: {short_list(dropped)}."
     made = [
         str(call)
         for call in result.calls
@@ -110,7 +123,7 @@ def _not_repeated(result: Result, run: PreparedRun, gate: Gate) -> Result:
     ]
     message = (
         f"The program did not repeat itself when it was resumed, so no tool was run. {difference} "
-        f"Calls made before then: {short_list(made) or 'none'}."
+        f"Calls made before then: {short_list(made) or 'none'}.{clip(cause, _MAX_CAUSE_CHARS)}"
     )
     return Result(
         status="error",

@@ -21,7 +21,6 @@ from toolcell._client.session_jobs import SessionJobs
 from toolcell._client.session_process import Retries, SessionProcess
 from toolcell._errors import ToolcellError, bad_request
 from toolcell._result import Result
-from toolcell._tools.tool import Tools
 
 _STOPPED = ("timeout", "cancelled", "tool_limit")
 _ENDING_CAUSES = {"idle": "it had been idle for a long time"}
@@ -71,18 +70,14 @@ class SessionCore:
 
         await self._core.request(work, self._start_task)
 
-    async def run(
-        self, code: str, tools: Tools | None, options: Options, callbacks: Options
-    ) -> Result:
-        return await self._run(self.jobs.step(code, tools, options | callbacks), callbacks)
-
     async def resume(self, job: PreparedRun) -> Result:
         if not job.origin:
             raise bad_request("this checkpoint is a run's, not a step's: resume it on the sandbox")
-        return await self._run(job, self.jobs.callbacks(job.options))
+        return await self.run(job)
 
-    async def _run(self, job: PreparedRun, callbacks: Options) -> Result:
-        origin = job.origin
+    async def run(self, job: PreparedRun) -> Result:
+        callbacks = self.jobs.callbacks(job.options)
+        origin = job.origin  # Set if the step is being resumed.
 
         async def work(nested: bool) -> Result:
             async with self._turn():

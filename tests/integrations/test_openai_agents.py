@@ -143,6 +143,49 @@ async def test_always_approve_covers_the_rest_of_the_program(agent, pay):
     assert await told(clerk, state) == ["[200, 300]"]
 
 
+async def test_always_reject_covers_calls_that_need_no_approval(agent, pay, ledger):
+    clerk = agent([pay], caught("pay(900)") + "\n" + caught("pay(20)"))
+    state = await restored(clerk, await Runner.run(clerk, "Go."))
+    state.reject(state.get_interruptions()[0], always_reject=True, rejection_message="No")
+    assert await told(clerk, state) == ["No\nNo"]
+    assert ledger == []
+
+
+@pytest.mark.parametrize("ending", [UserError, asyncio.CancelledError])
+async def test_retrying_a_resume_that_failed_does_not_pay_again(agent, pay, ledger, ending):
+    @function_tool(failure_error_function=None)
+    async def notify() -> None:
+        if ending is asyncio.CancelledError:
+            resuming.cancel()
+            await asyncio.Event().wait()
+        raise ConnectionError
+
+    clerk = agent([pay, notify], "pay(900)\nnotify()")
+    state = await approved(clerk, await Runner.run(clerk, "Go."))
+    resuming = asyncio.create_task(Runner.run(clerk, state))
+    with pytest.raises(ending):
+        await resuming
+    with pytest.raises(ModelBehaviorError, match="Start a new run"):
+        await asyncio.wait_for(Runner.run(clerk, state), 20)
+    assert ledger == [900]
+
+
+async def test_store_that_fails_costs_only_the_next_turns_variables(agent, pay, ledger, caplog):
+    class Full(dict):
+        def __setitem__(self, key, state):
+            if ledger:
+                raise ConnectionError("The store is down")
+            super().__setitem__(key, state)
+
+    store = Full()
+    clerk = agent([pay], "paid = 0", "paid = pay(20)", "paid", store=store)
+    result = await Runner.run(clerk, "Go.")
+    assert answers(clerk.model)[-1] == "20"
+    assert "The store is down" in caplog.text
+    later = await told(agent([pay], "paid", store=store), result.to_input_list())
+    assert "earlier runs are gone" in later[-1]
+
+
 async def test_converted_argument_does_not_slip_past_the_approval_function(agent, pay, ledger):
     result = await Runner.run(agent([pay], "pay('900')"), "Go.")
     assert (waiting(result), ledger) == ([("pay", {"amount": "900"})], [])

@@ -54,6 +54,7 @@ class Dispatcher:
 
     def __init__(self, context: ToolContext[Any], hooks: RunHooks[Any] | None) -> None:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.decisions: RunContextWrapper[Any] | None = None  # Of the program's pauses so far.
         self._context, self._hooks = context, hooks
         execution = context.run_config and context.run_config.tool_execution
         limit = execution.max_function_tool_concurrency if execution else None
@@ -63,6 +64,8 @@ class Dispatcher:
         async def function(**args: Any) -> object:
             call = current_call()
             assert call
+            if call.approval != "granted" and self._is_rejected(tool, call):
+                raise Defer(needs_approval=True)  # The framework answers, and asks nobody.
             async with self._slots:
                 if self.failure.done():
                     raise CallFailedError("the agent's run has ended")
@@ -76,6 +79,11 @@ class Dispatcher:
                     raise CallFailedError("the agent's run has ended") from None
 
         return describe(tool, function)
+
+    def _is_rejected(self, tool: FunctionTool, call: Call) -> bool:
+        """`always_reject` also covers the calls that would have needed no approval."""
+        decisions = self.decisions
+        return decisions is not None and decisions.is_tool_approved(tool.name, call.id) is False
 
 
 class _ToolRun(RunHooks[Any], LocalModel):

@@ -21,6 +21,7 @@ from typing import Any, TypedDict
 from agents import (
     Agent,
     FunctionTool,
+    ModelBehaviorError,
     ModelResponse,
     RunContextWrapper,
     RunHooks,
@@ -48,6 +49,10 @@ Answer = str | list[ToolOutputText | ToolOutputImage]
 
 _INVALID_REQUEST = -32602
 _LOST = "The variables and files of earlier runs are gone, so this program started without them."
+_SPENT = (
+    "This state's program was already resumed, and may have made calls before its run failed. "
+    "Start a new run instead of retrying this state."
+)
 _DONE = ResponseOutputMessage(
     type="message",
     id="done",
@@ -62,7 +67,7 @@ _current: contextvars.ContextVar["Program"] = contextvars.ContextVar("toolcell_p
 class Pause(TypedDict):
     """What a `RunState` holds of a paused program. Later releases must read it."""
 
-    checkpoint: str  # In base64.
+    checkpoint: str  # In base64. Empty once a resume has begun.
     tools: dict[str, dict[str, Any]]  # The schema of each tool that the program was given.
     pending: list[str]
     approved: str  # What a stand-in answers. It is random, so that no rejection can say the same.
@@ -124,6 +129,11 @@ class Program:
         return []
 
     async def _resume(self, pause: Pause, items: Sequence[Any]) -> Result:
+        # The framework refuses to retry a tool that began and did not end, unless it is an agent.
+        if not pause["checkpoint"]:
+            raise ModelBehaviorError(_SPENT)
+        self.nested.tool_input = {**pause, "checkpoint": ""}
+        self.dispatcher.decisions = self.nested
         outputs = {
             item["call_id"]: item["output"]
             for item in items

@@ -9,6 +9,7 @@ which the next turn finds the variables in a store.
 
 import asyncio
 import base64
+import logging
 import re
 import secrets
 import threading
@@ -25,6 +26,8 @@ _MEMBER = "toolcell_state"
 _KEY_LINE = re.compile(r"\n\[variables: ([0-9a-f]{32})\]\Z")
 _MAX_STORED_BYTES = 256 * 2**20
 _ENTRY_BYTES = 256  # Counted for each key, so that tiny states are bounded too.
+
+_log = logging.getLogger("toolcell.integrations")
 
 
 class Store(Protocol):
@@ -112,7 +115,11 @@ class Variables(dict[str, Any]):
         self._state = state
         if not self._shared:
             self[_MEMBER] = base64.b64encode(state).decode()
-            await asyncio.to_thread(store.__setitem__, self._key, state)
+            try:
+                await asyncio.to_thread(store.__setitem__, self._key, state)
+            except Exception:  # The program's calls are made, so the model must get its answer.
+                _log.exception("the store failed, so variables may not last until the next turn")
+                self._key = secrets.token_hex(16)  # Or the next turn would get older ones.
 
     def forget(self) -> None:
         self._state, self._lost, self[_MEMBER] = None, True, ""

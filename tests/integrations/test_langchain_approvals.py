@@ -138,6 +138,35 @@ def test_wrong_decision_runs_nothing_and_can_be_given_again(reviewed, paid):
     assert (chat.decide(APPROVE).text, paid) == ("1", [1])
 
 
+def test_wrong_decision_that_reaches_the_model_says_what_was_done(box, tools, paid):
+    reviewer = HumanInTheLoopMiddleware({"refund": True})
+    chat = Chat(tools, [ToolRetryMiddleware(max_retries=0), reviewer, ToolcellMiddleware(box)])
+    (asked,) = chat.run("pay(1), refund(2)").interrupts
+    text = chat.resume({asked.id: {"decisions": [{"type": "maybe"}]}}).text
+    assert "pay(order=1): succeeded" in text and paid == [1]
+
+
+def test_rejected_call_is_not_made_once_its_reviewer_is_gone(box, reviewed, tools, paid):
+    paused = reviewed().run("pay(1), refund(2)")
+    chat = Chat(tools, [ToolcellMiddleware(box)], checkpointer=paused.agent.checkpointer)
+    chat.config = paused.config
+    assert "no longer has HumanInTheLoopMiddleware" in chat.decide(REJECT).text
+    assert paid == [1]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_call_that_a_reviewer_removes_is_not_made(box, tools, paid, in_place):
+    class NoRefunds(HumanInTheLoopMiddleware):
+        def after_model(self, state, runtime):
+            message = state["messages"][-1] if in_place else state["messages"][-1].model_copy()
+            message.tool_calls = [it for it in message.tool_calls if it["name"] != "refund"]
+            return None if in_place else {"messages": [message]}
+
+    chat = Chat(tools, [NoRefunds({}), ToolcellMiddleware(box)])
+    assert "NoRefunds removed or rewrote it" in chat.run("pay(1), refund(2)").text
+    assert paid == [1]
+
+
 @pytest.mark.parametrize(("method", "order"), [("invoke", -1), ("ainvoke", 1)])
 def test_per_call_mode_has_an_interrupt_for_each_call(reviewed, paid, method, order):
     chat = reviewed(method, order, interrupt_mode="per_call")

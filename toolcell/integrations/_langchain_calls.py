@@ -6,6 +6,7 @@ a node would. Each interrupt has an id of its own, and an answer reaches only th
 
 import asyncio
 import contextlib
+import copy
 import functools
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -96,6 +97,10 @@ class Dispatcher:
         if self.error and not is_invalid_resume(self.error):
             raise ToolException("The call was not made, because the agent is stopping.")
         self.answered.discard(call.id)
+        stages = {_TOOL_STAGE, *(reviewer.name for reviewer in self._reviewers)}
+        for stage in self._record.waiting.get(call.id, {}).get("answers", ()):
+            if stage not in stages:  # Its decision, which may be a rejection, would go unread.
+                raise ToolException(f"The call was not made: the agent no longer has {stage}.")
         request = ToolCall(name=tool.name, args=args, id=call.id, type="tool_call")
         state = dict(self._state)
         message = None
@@ -180,13 +185,19 @@ class Dispatcher:
         self, reviewer: HumanInTheLoopMiddleware[Any, Any, Any], request: ToolCall, state: Any
     ) -> dict[str, Any]:
         """Show the middleware the call as if the model had made it."""
-        state = state | {"messages": [*state["messages"], AIMessage("", tool_calls=[request])]}
+        shown = AIMessage("", tool_calls=[copy.deepcopy(request)])
+        state = state | {"messages": [*state["messages"], shown]}
         if self._blocking:
             update = reviewer.after_model(state, get_runtime()) or {}
         else:
             update = await reviewer.aafter_model(state, get_runtime()) or {}
         if update.get("jump_to") in ("model", "end"):
             raise ToolException(f"The call was not made: {reviewer.name} stopped it.")
+        messages = [shown, *update.get("messages", ())]
+        revised = [it for it in messages if isinstance(it, AIMessage)][-1]
+        is_answered = any(isinstance(it, ToolMessage) for it in messages)
+        if not is_answered and request not in revised.tool_calls:
+            raise ToolException(f"The call was not made: {reviewer.name} removed or rewrote it.")
         return update
 
     async def _dispatch(self, request: ToolCall, state: dict[str, Any]) -> ToolMessage:

@@ -44,7 +44,11 @@ class Program:
             self._task, self._state, self._store, record, blocking=self._blocking
         )
         if record.checkpoint:
-            dispatcher.take_answers()
+            try:
+                dispatcher.take_answers()
+            except ValueError as error:  # A middleware may pass this on to the model.
+                waits = Result(status="paused", calls=decode_calls(record.calls)).text()
+                raise ValueError(f"{error}\n{waits}") from None
             if not dispatcher.answered:
                 raise GraphInterrupt(dispatcher.interrupts())
         result = await self._go_on(code, tools, variables, record, dispatcher)

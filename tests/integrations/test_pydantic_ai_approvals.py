@@ -71,8 +71,21 @@ def test_calls_of_one_pause_are_approved_denied_and_edited_one_by_one(box):
     paused = shop.run(TOGETHER)
     assert [args["order"] for _, args in shown(paused)] == [1, 2, 3]
     done = shop.answer(paused, True, False, ToolApproved(override_args={"order": 3, "amount": 200}))
-    assert done.output == "['paid 1', 'The tool call was denied.', 'paid 3']"
+    assert done.output.splitlines() == [
+        "['paid 1', 'The tool call was denied.', 'paid 3']",
+        "refund(order=3, amount=500) was changed when it was approved, to "
+        "refund(order=3, amount=200).",
+    ]
     assert sorted(shop.paid) == [(1, 500), (3, 200)]
+
+
+def test_model_is_told_of_an_edit_after_later_pauses_and_with_no_other_program(box):
+    shop = Shop(box)
+    edit = ToolApproved(override_args={"order": 7, "amount": 200})
+    done = shop.answer(shop.answer(shop.run(REFUNDS), edit), False)
+    assert done.output.count("to refund(order=7, amount=200).") == 1
+    assert shop.answer(shop.run("refund(5, 900)", after=done), True).output == "'paid 5'"
+    assert b"toolcell" not in ModelMessagesTypeAdapter.dump_json(shop.requests[-1][0])
 
 
 def test_approval_covers_one_call_and_not_its_twin(box):

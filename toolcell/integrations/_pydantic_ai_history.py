@@ -34,6 +34,7 @@ _TURN = "toolcell_turn"  # On a turn that no model wrote: "asks" or "resumes".
 _PROGRAM = "toolcell_program"  # On such a turn: the id of the model's own call.
 _ASKED = "toolcell_asked"  # On the request before a turn of "asks": its calls, by id.
 _REPORTS = "toolcell_reports"  # By call id: what a program had done when the agent's run ended.
+_EDITS = "toolcell_edits"  # By call id: a note that it was approved with other arguments.
 _MAX_OUTCOME_CHARS = 200
 
 Turn = Literal["asks", "resumes"]
@@ -127,6 +128,14 @@ def save_report(ctx: RunContext[Any], report: str) -> None:
     _update(ctx, current(ctx), {_REPORTS: {**reports, ctx.tool_call_id: report}})
 
 
+def save_edit(ctx: RunContext[Any], asked: Waiting, call: ToolCallPart) -> None:
+    """The checkpoint has the program's arguments, so the model must be told the real ones."""
+    old, new = (Call(asked.tool, args, "pending") for args in (asked.args, call.args_as_dict()))
+    edits = _entries(current(ctx)).get(_EDITS, {})
+    note = f"{old} was changed when it was approved, to {new}."
+    _update(ctx, current(ctx), {_EDITS: {**edits, call.tool_call_id: note}})
+
+
 def new_turn(
     turn: Turn, calls: Sequence[ToolCallPart], after: ModelResponse, pause: Pause
 ) -> ModelResponse:
@@ -149,14 +158,18 @@ def for_model(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
     shown: list[ModelMessage] = []
     hidden: ModelResponse | None = None
     reports: dict[str, str] = {}
+    edits: dict[str, str] = {}  # Those of the latest program.
     for stored in messages:
         message, entries = stored, _entries(stored)
-        if private := entries.keys() & {_SAVED, _ASKED, _REPORTS}:
+        if isinstance(stored, ModelResponse) and not turn_of(stored):
+            edits = {}
+        edits |= entries.get(_EDITS, {})
+        if private := entries.keys() & {_SAVED, _ASKED, _REPORTS, _EDITS}:
             message = replace(stored, metadata=_metadata(stored, dict.fromkeys(private)))
         if isinstance(message, ModelRequest):
             request = _with_reports(message, reports) if reports else message
             if hidden:
-                _fold(shown, hidden, request)
+                _fold(shown, hidden, request, edits)
             else:
                 shown.append(request)
             continue
@@ -172,7 +185,9 @@ def _has_call(response: ModelResponse | None, call_id: str | None) -> bool:
     return bool(call_id and response and call_id in (it.tool_call_id for it in response.tool_calls))
 
 
-def _fold(shown: list[ModelMessage], turn: ModelResponse, request: ModelRequest) -> None:
+def _fold(
+    shown: list[ModelMessage], turn: ModelResponse, request: ModelRequest, edits: dict[str, str]
+) -> None:
     """Merge the request that answers one of our turns into those that answer the model's."""
     parts: list[ModelRequestPart] = []
     while shown and isinstance(earlier := shown[-1], ModelRequest):
@@ -186,12 +201,16 @@ def _fold(shown: list[ModelMessage], turn: ModelResponse, request: ModelRequest)
             continue
         for index, result in enumerate(parts):
             if isinstance(result, ToolReturnPart) and result.tool_call_id == program:
-                parts[index] = _updated(result, turn, calls[part.tool_call_id], part)
+                parts[index] = _updated(result, turn, calls[part.tool_call_id], part, edits)
     shown.append(replace(request, parts=parts))
 
 
 def _updated(
-    result: ToolReturnPart, turn: ModelResponse, call: ToolCallPart, answer: ToolReturnPart
+    result: ToolReturnPart,
+    turn: ModelResponse,
+    call: ToolCallPart,
+    answer: ToolReturnPart,
+    edits: dict[str, str],
 ) -> ToolReturnPart:
     """Return a program's result so far. Unless it has gone on, that lists all that was done."""
     text, *attached = result.content_items()
@@ -200,8 +219,11 @@ def _updated(
         detail = answer.model_response_str(wrap_if_error=False)[:_MAX_OUTCOME_CHARS]
         named = Call(call.tool_name, call.args_as_dict(), "pending")
         text = f"{text}\nSince then, {named}: {outcome} ({detail})"
+        if call.tool_call_id in edits:
+            text = f"{text}\n{edits[call.tool_call_id]}"
     elif answer.outcome == "success":
         text, *more = answer.content_items() or [""]
+        text = "\n".join([str(text), *edits.values()]) if edits else text
         attached += more
     else:
         text = f"{text}\n{answer.model_response_str(wrap_if_error=False)}"

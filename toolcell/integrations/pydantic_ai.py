@@ -142,6 +142,8 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
             if waiting.kind == "approval":
                 raise exceptions.ApprovalRequired(waiting.metadata)
             raise exceptions.CallDeferred(waiting.metadata, kind=waiting.kind)
+        if call.args_as_dict() != waiting.args:
+            history.save_edit(ctx, waiting, call)
         try:
             return await handler(args)
         except Exception as error:

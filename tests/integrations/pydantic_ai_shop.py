@@ -66,7 +66,7 @@ class Shop:
 
     def _respond(self, messages, info):
         self.requests.append((messages, info))
-        parts = messages[-1].parts
+        parts = [it for it in messages[-1].parts if not _is_notice(it)]
         if isinstance(prompt := parts[-1], UserPromptPart):
             codes = prompt.content.split(NEXT)
             return ModelResponse([_call(code) for code in codes])
@@ -79,6 +79,11 @@ class Shop:
                 yield part.content
             else:
                 yield {index: DeltaToolCall(part.tool_name, part.args_as_json_str())}
+
+
+def _is_notice(part):
+    """pydantic-ai adds prompts of its own, as when the agent's tools change."""
+    return isinstance(part, UserPromptPart) and str(part.content).startswith("<system>")
 
 
 def _call(code):

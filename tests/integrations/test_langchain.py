@@ -11,6 +11,7 @@ from langchain.agents.middleware import (
     PIIMiddleware,
     TodoListMiddleware,
     ToolCallLimitMiddleware,
+    ToolRetryMiddleware,
     after_model,
     wrap_model_call,
     wrap_tool_call,
@@ -259,6 +260,26 @@ def test_undeclared_command_stops_the_agent(box):
     with pytest.raises(TypeError, match=r"hand_off .* Leave it out"):
         Chat([hand_off], [ToolcellMiddleware(box)]).run(code)
     assert made == [1]
+
+
+def test_program_that_a_middleware_tries_again_does_not_repeat_its_calls(box):
+    paid = []
+
+    def pay(order: int):
+        """Pay."""
+        paid.append(order)
+
+    def hand_off(runtime: ToolRuntime):
+        """Hand off."""
+        message = ToolMessage("ok", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [message], "owner": "billing"})
+
+    middleware = [ToolRetryMiddleware(initial_delay=0), ToolcellMiddleware(box)]
+    chat = Chat([pay, hand_off], middleware, checkpointer=None)
+    assert "pay(order=1): succeeded" in chat.run("pay(1)\nhand_off()").text
+    assert paid == [1]
+    chat.run("pay(1)\nhand_off()")
+    assert paid == [1, 1]
 
 
 @after_model

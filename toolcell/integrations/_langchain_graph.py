@@ -7,6 +7,7 @@ are found here, from the configuration of the running task. If they cannot be, n
 import dataclasses
 import inspect
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ _RESUMING = "__pregel_resuming"
 _SCRATCHPAD = "__pregel_scratchpad"
 _SEND = "__pregel_send"
 _TASK_ID = "__pregel_task_id"
+_memories = weakref.WeakKeyDictionary[object, dict[str, Any]]()  # By the invocation's loop.
 
 
 class GraphTask:
@@ -53,6 +55,11 @@ class GraphTask:
     @property
     def thread_id(self) -> str:
         return str(self._settings["thread_id"])
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        """What is put here lasts until the invocation ends, even without a checkpointer."""
+        return _memories.setdefault(self._loop, {})
 
     def take_answers(self) -> dict[str, Any]:
         """Return what this invocation's `Command(resume=...)` gave, by the id of its interrupt.

@@ -28,15 +28,15 @@ class Program:
         self, runner: Runner, task: GraphTask, key: str, state: Mapping[str, Any], *, blocking: bool
     ) -> None:
         self._runner, self._task, self._state, self._blocking = runner, task, state, blocking
-        self._store = ProgramStore(task, key, blocking=blocking)
+        self._key, self._store = key, ProgramStore(task, key, blocking=blocking)
 
     async def run(
         self, code: str, tools: Sequence[BaseTool], variables: bytes | None
     ) -> dict[str, Any]:
         """Return its `text`, `images`, `ok` and `variables`, or raise `GraphInterrupt`."""
         record, logged = await self._store.load()
-        if record.outcome:
-            return record.outcome
+        if outcome := record.outcome or self._task.memory.get(self._key):
+            return outcome
         if any(call.status != "pending" for call in logged):
             calls = {call.id: call for call in (*decode_calls(record.calls), *logged)}
             return await self._finish(record, _cut_off("the agent stopped", list(calls.values())))
@@ -59,6 +59,7 @@ class Program:
             raise dispatcher.error or GraphInterrupt(dispatcher.interrupts())
         outcome = await self._finish(record, result)
         if dispatcher.error:
+            self._task.memory[self._key] = outcome  # In case a middleware tries the program again.
             raise dispatcher.error
         return outcome
 

@@ -171,6 +171,7 @@ def test_step_that_is_cancelled_or_refused_before_it_starts_leaves_the_session_b
         assert session.error("x = 3")["code"] == -32010
         assert session.error("x = 4", limits={"cpu_s": 10**6})["code"] == -32602
         running.resume(call)
+        waiting.finish()
         assert session.value("x") == 1
 
 

@@ -40,7 +40,11 @@ def describe_hint(where, hint):
 def describe_function(where, function):
     yield f"{where} is {'async' if inspect.iscoroutinefunction(function) else 'plain'}"
     required = []
-    for index, each in enumerate(inspect.signature(function, eval_str=True).parameters.values()):
+    try:
+        signature = inspect.signature(function, eval_str=True)
+    except (NameError, TypeError):  # Some frameworks have hints that only a type checker reads.
+        signature = inspect.signature(function)
+    for index, each in enumerate(signature.parameters.values()):
         variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
         name = each.kind.description if variadic else each.name
         position = f" at {index}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""

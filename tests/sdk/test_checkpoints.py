@@ -186,7 +186,8 @@ def test_program_that_does_not_repeat_itself_runs_no_tool(
 # Sends requests behind the engine's back, and returns the error of each reply.
 BEHIND_THE_ENGINE = """
 import gc, time
-(link,) = [it for it in gc.get_objects() if getattr(type(it), "notify", 0) and hasattr(it, "sizes")]
+links = [it for it in gc.get_objects() if type(it).__name__ == "Link"]
+(link,) = [it for it in links if it._channel.fileno() >= 0]  # The rehearsal's may be there, closed.
 def ask(**params):
     replies = []
     with link.lock: link.request("call_tool", {"tool": "pay", **params}, replies.append)

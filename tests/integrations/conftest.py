@@ -23,7 +23,9 @@ def release_without_sessions(tmp_path_factory):
     return unpack(RELEASES[0], tmp_path_factory.mktemp("release"))
 
 
-@pytest.fixture(scope="session", params=["released", "at_its_limit"])
+@pytest.fixture(
+    scope="session", params=[pytest.param("released", marks=pytest.mark.release), "at_its_limit"]
+)
 def sessionless(request, servers, release_without_sessions):
     """A server that grants no session."""
     if request.param == "released":

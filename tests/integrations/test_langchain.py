@@ -143,7 +143,7 @@ def test_callbacks_and_other_middleware_apply_in_either_order(box, order):
     assert started["email"][1] == started["run_python"][0]
 
 
-def test_mcp_tools_work_with_an_async_sandbox(server, tmp_path):
+def test_tools_of_a_fastmcp_client_work_with_an_async_sandbox(server, tmp_path):
     with warnings.catch_warnings(action="ignore"):  # It is in beta.
         from langchain.mcp import MCPAdapter
     config = {"mcpServers": {"shop": {"command": sys.executable, "args": ["-c", MCP_SERVER]}}}

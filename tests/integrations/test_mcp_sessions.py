@@ -66,6 +66,7 @@ async def test_variables_survive_a_restart_of_the_server(gateway):
     assert "the server was restarted" in note and "db (" in note and value == "1"
 
 
+@pytest.mark.release
 async def test_variables_survive_a_move_to_a_server_without_sessions(
     gateway, release_without_sessions
 ):

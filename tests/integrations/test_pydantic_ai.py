@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from fastmcp.client.transports import StdioTransport
 from pydantic import BaseModel
 from pydantic_ai import (
     Agent,
@@ -21,7 +20,6 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import Hooks, ProcessHistory
 from pydantic_ai.exceptions import ToolRetriesExceeded, UsageLimitExceeded
-from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.messages import BinaryImage, ModelResponse, TextPart, sanitize_messages
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
@@ -109,7 +107,11 @@ def test_prepare_function_hides_a_tool_from_the_program(box):
     assert "whoami" not in offered(shop)["run_python"].description
 
 
-def test_tools_of_toolsets_and_mcp_servers_work(box):
+def test_tools_of_toolsets_and_of_a_fastmcp_client_work(box):
+    # scripts/test-lowest runs the other tests before it installs FastMCP.
+    from fastmcp.client.transports import StdioTransport
+    from pydantic_ai.mcp import MCPToolset
+
     upstream = StdioTransport(sys.executable, ["-c", MCP_SERVER], keep_alive=False)
     toolsets = [
         FunctionToolset([whoami]).prefixed("my"),

@@ -301,6 +301,7 @@ def test_run_past_the_recordings_limit_goes_on_but_cannot_pause(tight):
     assert "--max-value-mb" in tight.run(f"{reads}pay(1)", Ledger().tools).error.message
 
 
+@pytest.mark.release
 def test_server_that_cannot_pause_says_so_and_runs_nothing(tmp_path):
     ledger = Ledger()
     with unpack(RELEASES[0], tmp_path).server() as server, Sandbox(server.url, token=TOKEN) as box:

@@ -11,7 +11,10 @@ pytestmark = pytest.mark.timeout(600)
 
 # Each containment test first shows that its action succeeds outside the jail. That needs these
 # system calls, which the server does not. With them allowed, only the jail can be what stops them.
-CONTROL_CALLS = "setxattr shmget shmctl msgget msgctl vmsplice rt_sigqueueinfo sched_setscheduler"
+CONTROL_CALLS = (
+    "setxattr shmget shmctl msgget msgctl vmsplice rt_sigqueueinfo sched_setscheduler"
+    " timer_create timer_settime"
+)
 ARCHITECTURES = ("X86_64", "X86", "X32", "AARCH64")
 
 

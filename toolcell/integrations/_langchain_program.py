@@ -46,9 +46,8 @@ class Program:
         if record.checkpoint:
             try:
                 dispatcher.take_answers()
-            except ValueError as error:  # A middleware may pass this on to the model.
-                waits = Result(status="paused", calls=decode_calls(record.calls)).text()
-                raise ValueError(f"{error}\n{waits}") from None
+            except ValueError as error:
+                raise ValueError(_still_paused(error, decode_calls(record.calls))) from None
             if not dispatcher.answered:
                 raise GraphInterrupt(dispatcher.interrupts())
         result = await self._go_on(code, tools, variables, record, dispatcher)
@@ -86,10 +85,9 @@ class Program:
                 if not calls:
                     raise
                 if error.retryable and checkpoint is record.checkpoint:
-                    # Nothing ran, so the same answer can be given again. The calls are listed in
-                    # case a middleware passes this on to the model.
-                    waits = Result(status="paused", calls=calls).text()
-                    raise ToolcellError(f"{error}\n{waits}", error.code, retryable=True) from error
+                    # Nothing ran, so the same answer can be given again.
+                    message = _still_paused(error, calls)
+                    raise ToolcellError(message, error.code, retryable=True) from error
                 if not (may_retry and error.checkpoint):
                     return _cut_off(str(error), calls)
                 checkpoint, may_retry = error.checkpoint, False
@@ -105,6 +103,11 @@ class Program:
         if result.calls:  # Otherwise it does no harm to run it again.
             await self._store.save(Record(record.namespace, outcome=outcome))
         return outcome
+
+
+def _still_paused(error: Exception, calls: list[Call]) -> str:
+    """The calls are listed in case a middleware passes the error on to the model."""
+    return f"{error}\n{Result(status='paused', calls=calls).text()}"
 
 
 def _cut_off(cause: str, calls: list[Call]) -> Result:

@@ -124,16 +124,14 @@ def save_asked(ctx: RunContext[Any], pause: Pause) -> None:
 
 def save_report(ctx: RunContext[Any], report: str) -> None:
     """Keep what to tell the model about a call that will have no result of its own."""
-    reports = _entries(current(ctx)).get(_REPORTS, {})
-    _update(ctx, current(ctx), {_REPORTS: {**reports, ctx.tool_call_id: report}})
+    _save_for_call(ctx, _REPORTS, ctx.tool_call_id, report)
 
 
 def save_edit(ctx: RunContext[Any], asked: Waiting, call: ToolCallPart) -> None:
     """The checkpoint has the program's arguments, so the model must be told the real ones."""
     old, new = (Call(asked.tool, args, "pending") for args in (asked.args, call.args_as_dict()))
-    edits = _entries(current(ctx)).get(_EDITS, {})
     note = f"{old} was changed when it was approved, to {new}."
-    _update(ctx, current(ctx), {_EDITS: {**edits, call.tool_call_id: note}})
+    _save_for_call(ctx, _EDITS, call.tool_call_id, note)
 
 
 def new_turn(
@@ -258,6 +256,11 @@ def _metadata(message: ModelMessage, changes: dict[str, Any]) -> dict[str, Any] 
     entries = {key: it for key, it in merged.items() if it is not None or key not in changes}
     others = {key: it for key, it in (message.metadata or {}).items() if key != _SERVER_ONLY}
     return others | {_SERVER_ONLY: entries} if entries else others or None
+
+
+def _save_for_call(ctx: RunContext[Any], key: str, call_id: str | None, text: str) -> None:
+    message = current(ctx)
+    _update(ctx, message, {key: {**_entries(message).get(key, {}), call_id: text}})
 
 
 def _drop_saved(ctx: RunContext[Any]) -> None:

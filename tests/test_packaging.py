@@ -114,6 +114,7 @@ def install(home, *target, cwd):
     return site
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["folder", "wheel", "sdist", "git"])
 def test_install_works_and_adds_one_top_level_name(way, source, built, dependencies, tmp_path):
     (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
@@ -140,6 +141,7 @@ def test_editable_install_runs_the_checkout_and_copies_no_server(source, depende
     assert printed == f"3 {source / 'toolcell/__init__.py'}\n"
 
 
+@pytest.mark.slow
 def test_only_the_packages_of_a_target_folder_are_visible(built, dependencies, mode, scratch):
     project = shutil.copytree(dependencies, Path(scratch, "project"))
     (wheel,) = built.glob("*.whl")

@@ -140,6 +140,7 @@ def test_callers_past_the_limit_on_descriptors_get_503():
         assert not server.events("no_executor")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finished", [True, False], ids=["idle", "waiting"])
 def test_connections_do_not_hold_their_runs_tools(finished):
     """Each of these requests is 0.7 MB as JSON, and ten times that once decoded."""

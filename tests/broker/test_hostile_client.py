@@ -58,6 +58,7 @@ def test_run_of_a_client_that_vanishes_is_killed(servers):
     until(lambda: not executor.is_running())
 
 
+@pytest.mark.slow
 def test_client_that_stops_reading_holds_back_its_program_and_is_then_dropped():
     flood = """
 import asyncio

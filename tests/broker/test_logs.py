@@ -3,6 +3,8 @@ import os
 import pty
 import select
 
+import pytest
+
 from tests.harness import TOKEN, Server, until
 
 
@@ -34,6 +36,7 @@ def test_terminal_gets_readable_lines_and_no_escape_from_a_program():
     assert b"\x1b]" not in shown and b"\nforged" not in shown
 
 
+@pytest.mark.slow
 def test_stalled_log_reader_stops_neither_runs_nor_deadlines_nor_the_exit():
     unread, stderr = os.pipe()
     with open(unread, "rb"), Server(stderr=stderr) as server, server.connect() as client:

@@ -60,6 +60,7 @@ def test_run_that_loses_its_folder_is_not_blamed(scratch):
         assert client.value(WRITE) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.needs("landlock")
 def test_folder_whose_name_has_been_taken_is_given_up_with_one_log_line(scratch):
     with landlocked(scratch, launcher=HASTY) as server, server.connect() as client:
@@ -105,6 +106,7 @@ def freeze_zygote(server, client):
     assert [client.value("1") for _ in range(4)] == [1] * 4
 
 
+@pytest.mark.slow
 def test_busy_session_cannot_hold_up_the_replacement_of_a_frozen_zygote():
     launcher = patched(f"{QUICK_SPAWN}\nfrom broker.runs import session; session._MAX_NOTICE_S = 1")
     with Server(launcher=launcher) as server, server.connect() as client:
@@ -135,6 +137,7 @@ def test_session_that_waits_for_a_new_zygote_is_not_asked_to_leave():
             assert session.notifications == []
 
 
+@pytest.mark.slow
 @pytest.mark.needs("landlock")
 def test_frozen_janitor_is_replaced(scratch):
     with landlocked(scratch, launcher=HASTY) as server, server.connect() as client:

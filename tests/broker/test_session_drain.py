@@ -53,6 +53,7 @@ def test_step_may_finish_and_then_be_saved():
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_long_step_is_interrupted_in_time_for_a_save():
     with Server("--drain-s", 4) as server, server.session() as session:
         session.pause(f"x = 1; {CALL}")

@@ -196,6 +196,7 @@ def test_queued_step_whose_session_dies_is_not_started(narrow):
         assert session.receive()["error"]["code"] == -32013
 
 
+@pytest.mark.slow
 def test_idle_session_is_told_and_then_let_go_unless_it_continues():
     flags = ("--session-idle-s", 0.5, "--max-runs", 1, "--policy", "full")
     with Server(*flags, launcher=SHORT_NOTICE) as server:

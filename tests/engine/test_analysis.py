@@ -1,6 +1,7 @@
 """Real amounts of data, and work in steps, from end to end."""
 
 import psutil
+import pytest
 
 from tests.engine.conftest import PRELOADED, completed, sandbox
 from tests.harness import MODES, Server, peak_mb
@@ -34,6 +35,7 @@ def sales(csv_mb):
     return b"customer,amount,note\n" + block * repeats, get_customers, table
 
 
+@pytest.mark.slow
 def test_large_join_comes_back_as_a_table_and_a_chart_and_the_broker_stays_small(mode):
     csv, get_customers, table = sales(50)
     with Server("--isolation", mode, *PRELOADED) as server, sandbox(server) as box:

@@ -212,6 +212,7 @@ def test_seeded_generators_give_their_usual_sequence_across_pauses(replicas):
             assert drawn + ledger.finish(session.run(draw), session).value == usual
 
 
+@pytest.mark.slow
 def test_wall_clock_is_real_after_the_pause_and_the_monotonic_one_leaves_it_out(box):
     ledger = Ledger()
     code = """
@@ -226,6 +227,7 @@ def test_wall_clock_is_real_after_the_pause_and_the_monotonic_one_leaves_it_out(
     assert before < resumed_at - 2 and after > resumed_at and 0.05 <= elapsed_s < 2
 
 
+@pytest.mark.slow
 def test_replay_skips_sleeps(box):
     tools = Ledger().tools
     code = "import asyncio, time\ntime.sleep(1); await asyncio.sleep(1); await pay(1)"
@@ -291,6 +293,7 @@ def test_pause_waits_for_running_calls_and_short_sleeps(box):
     assert [call.status for call in paused.calls] == ["pending", "succeeded", "pending"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [

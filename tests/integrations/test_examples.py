@@ -6,6 +6,7 @@ import pytest
 from tests.harness import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "output"),
     [

@@ -71,6 +71,7 @@ def step_in_new_process(folder, server, given):
     return json.loads(done.stdout or "null")
 
 
+@pytest.mark.slow
 def test_killed_process_resumes_against_a_new_server_and_pays_once(server, tmp_path):
     code = "total + refund(1, 20) + refund(2, 900) + refund(3, 30)"
     with Server() as first:
@@ -81,6 +82,7 @@ def test_killed_process_resumes_against_a_new_server_and_pays_once(server, tmp_p
     assert (tmp_path / "ledger").read_text().split() == ["1", "2", "3"]
 
 
+@pytest.mark.slow
 def test_process_killed_during_a_resume_tells_the_model_what_was_done(server, tmp_path):
     step_in_new_process(tmp_path, server, ["refund(1, 20), refund(2, 900), refund(666, 5)"])
     assert step_in_new_process(tmp_path, server, {"decisions": [APPROVE]}) is None
@@ -317,6 +319,7 @@ def test_resume_that_reaches_no_server_leaves_the_program_paused(server, reviewe
         assert (chat.decide(APPROVE).text, paid) == ("(1, 2)", [1, 2])
 
 
+@pytest.mark.slow
 def test_example_pauses_and_finishes():
     command = [sys.executable, ROOT / "examples" / "langchain_agent.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -26,6 +26,7 @@ def refusal(*args):
     return result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_host_reads_dir_saves_to_out_and_the_sandbox_holds_no_credential(tmp_path):
     (tmp_path / "v2").mkdir()
@@ -79,6 +80,7 @@ async def test_no_credential_is_sent_to_the_sandbox(gateway, monkeypatch):
     assert SECRET not in repr(sent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["eof", "signal"])
 def test_host_is_greeted_while_an_upstream_hangs_and_nothing_outlives_it(server, tmp_path, ending):
     log = tmp_path / "pids"

@@ -55,6 +55,7 @@ async def test_timeout_or_crash_rolls_back_and_the_next_call_names_the_loss(
         assert await host.text("n") == "1"
 
 
+@pytest.mark.slow
 async def test_variables_survive_a_restart_of_the_server(gateway):
     with Server() as first:
         async with gateway(url=first.url) as host:
@@ -66,6 +67,7 @@ async def test_variables_survive_a_restart_of_the_server(gateway):
     assert "the server was restarted" in note and "db (" in note and value == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.release
 async def test_variables_survive_a_move_to_a_server_without_sessions(
     gateway, release_without_sessions
@@ -106,6 +108,7 @@ async def test_file_written_as_the_session_ends_is_saved_under_out(gateway, tmp_
     assert (tmp_path / "out/last").read_text() == "bye"
 
 
+@pytest.mark.slow
 async def test_session_that_cannot_start_is_an_error_and_the_next_call_tries_again(gateway):
     with Server(env={"TOOLCELL_TOKEN": "another-token-77"}) as first:
         async with gateway(url=first.url) as host:

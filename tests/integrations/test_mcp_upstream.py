@@ -151,6 +151,7 @@ async def test_servers_that_are_down_are_named_and_the_others_serve(gateway, cap
     assert SECRET not in description + caplog.text
 
 
+@pytest.mark.slow
 async def test_server_that_hangs_at_the_start_is_given_up_and_stopped(gateway, tmp_path):
     log = tmp_path / "pids"
     async with gateway(stuck=scripted(FAULT="hang", PIDS=str(log)), connect_s=0.2) as host:

@@ -88,6 +88,7 @@ def caught(call):
     return f"try: {call}\nexcept ToolError as error: print(error)"
 
 
+@pytest.mark.slow
 def test_killed_process_pays_once_and_keeps_its_variables(tmp_path):
     def run():
         command = [sys.executable, "-m", "tests.integrations.openai_agents_app", tmp_path]

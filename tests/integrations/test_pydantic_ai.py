@@ -317,6 +317,7 @@ def test_agent_without_the_capability_can_take_over_a_history(box):
     assert shop.run("x", after=between).output == "7"
 
 
+@pytest.mark.slow
 def test_example_pauses_and_finishes():
     command = [sys.executable, ROOT / "examples" / "pydantic_ai_agent.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

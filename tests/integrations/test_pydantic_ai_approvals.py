@@ -37,6 +37,7 @@ results = await asyncio.gather(*(refund(n, 500) for n in (1, 2, 3)), return_exce
 """
 
 
+@pytest.mark.slow
 def test_each_payment_is_made_once_across_killed_processes_and_new_servers(tmp_path):
     lines = []
     for pauses in True, True, False:

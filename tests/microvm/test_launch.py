@@ -62,6 +62,7 @@ def test_sandbox_launches_a_vm_runs_in_it_and_terminates_it(aws, caplog):
     assert not any(secret in caplog.text for secret in (token, *vm.tokens))
 
 
+@pytest.mark.slow
 def test_async_sandbox_outlasts_a_slow_start_and_terminates_on_cancellation(aws):
     def restore_slowly(vm):
         vm.statuses = ["502", "429", "503", "403"]

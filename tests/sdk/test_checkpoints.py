@@ -50,6 +50,7 @@ def ids(result):
     return [call.id for call in result.pending]
 
 
+@pytest.mark.slow
 def test_each_payment_is_made_once_though_the_application_is_killed_at_each_pause(tmp_path):
     def start(answer):
         command = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}\n{APPLICATION}"]

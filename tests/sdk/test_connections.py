@@ -95,6 +95,7 @@ def test_dead_server_is_an_error_that_is_not_retried_and_the_next_run_reconnects
             assert box.run("2").value == 2
 
 
+@pytest.mark.slow
 def test_frozen_server_is_an_error_not_a_hang(monkeypatch):
     with Server() as server, Sandbox(server.url, token=TOKEN) as box:
         monkeypatch.setattr("toolcell._client.connection._PING_INTERVAL_S", 0.1)

@@ -38,6 +38,7 @@ def frugal(server):
         yield box
 
 
+@pytest.mark.slow
 def test_twenty_million_lists_are_refused_as_an_argument_and_as_the_value(python):
     data = b'{"items":[' + b"[]," * 19_999_999 + b"[]]}"
 

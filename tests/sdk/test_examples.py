@@ -11,6 +11,8 @@ import subprocess
 import sys
 import threading
 
+import pytest
+
 from tests.harness import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -80,6 +82,7 @@ def stand_in(programs):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_anthropic_loop_recovers_from_an_error_and_keeps_state():
     programs = [
         ["get_orders('March', '2026-03-31')"],

@@ -122,6 +122,7 @@ def test_tool_can_start_a_run(two_runs):
         assert box.run("tool()", [tool], **LIMIT).value == [2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_256_callers_whose_tool_starts_a_run_each_finish_or_are_told_why(two_runs, is_async):
     def inner():

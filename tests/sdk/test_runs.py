@@ -154,6 +154,7 @@ def test_callbacks_exception_ends_the_run_and_reaches_the_caller(run, error):
     assert run("2").value == 2
 
 
+@pytest.mark.slow
 def test_200_threads_share_a_sandbox_with_their_own_tools(box):
     caller, everyone = contextvars.ContextVar("caller"), threading.Barrier(200)
 
@@ -168,6 +169,7 @@ def test_200_threads_share_a_sandbox_with_their_own_tools(box):
         assert list(threads.map(ask, range(200))) == [[[n, n], n] for n in range(200)]
 
 
+@pytest.mark.slow
 def test_more_tasks_than_connections_share_a_sandbox_with_their_own_tools(server):
     caller = contextvars.ContextVar("caller")
 

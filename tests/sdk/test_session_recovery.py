@@ -256,6 +256,7 @@ def test_idle_session_is_saved_before_the_server_lets_go():
     assert "idle" in result.text() and "is lost" not in result.text()
 
 
+@pytest.mark.slow
 def test_step_that_outlasts_a_drain_is_interrupted_and_its_variables_move(balancer):
     front = balancer(2, "--drain-s", 3)
 
@@ -270,6 +271,7 @@ def test_step_that_outlasts_a_drain_is_interrupted_and_its_variables_move(balanc
     assert (caught.value.code, result.value, result.restarted) == (-32011, 1, True)
 
 
+@pytest.mark.slow
 def test_every_session_keeps_its_variables_while_both_replicas_are_replaced(balancer):
     front = balancer(2, "--max-runs", 2)  # So that a drain also finds steps in the queue.
     paid, done = collections.Counter(), threading.Event()

@@ -145,6 +145,7 @@ class JobBase(Payload, frozen=True):
     tools_blob: Blob | None = None
     stdin_blob: Blob | None = None
     check: bool = False
+    http: bool = False
 
     @property
     def blobs(self) -> list[Blob]:

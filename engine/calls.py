@@ -23,7 +23,7 @@ from engine import output
 from engine.link import Link, latch
 from toolcell._shared import values
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
-from toolcell._shared.protocol import Code
+from toolcell._shared.protocol import HTTP_TOOL, Code
 
 Reply = jsonrpc.Failure | msgspec.Raw | bytearray  # An error, or the result as JSON.
 
@@ -190,7 +190,7 @@ class CallQueue:
     def _send_waiting(self) -> None:
         while self._waiting and len(self._in_flight) < MAX_CALLS_IN_FLIGHT and not self._closed:
             call = self._waiting[0]
-            blob_bytes = len(call.args) if len(call.args) > self._inline_bytes(call.tool) else 0
+            blob_bytes = len(call.args) if self._needs_blob(call) else 0
             if call.cancelled:
                 self._unsent += 1
                 self._waiting.popleft()
@@ -198,6 +198,10 @@ class CallQueue:
                 self._send(self._waiting.popleft(), blob_bytes)
             else:
                 return
+
+    def _needs_blob(self, call: QueuedCall) -> bool:
+        has_raw_body = self._chunks and call.tool == HTTP_TOOL and b"\n" in call.args
+        return has_raw_body or len(call.args) > self._inline_bytes(call.tool)
 
     def _send(self, call: QueuedCall, blob_bytes: int) -> None:
         link = self._link

@@ -42,7 +42,7 @@ from jsonrpc import (
 )
 from toolcell._shared import json_cost
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT, MAX_COUNT, MB, max_decoded_bytes
-from toolcell._shared.protocol import WINDOW, Code, pack_chunk
+from toolcell._shared.protocol import HTTP_TOOL, WINDOW, Code, pack_chunk
 
 # An executor that keeps to its limits cannot have more messages than this unread.
 _MAX_UNREAD_MESSAGES = MAX_CALLS_IN_FLIGHT + 2 * WINDOW
@@ -249,7 +249,8 @@ class Relay:
             self.tool_calls += 1
         blob = call.args_blob
         args_bytes = blob.size if blob else len(message.params)
-        if self._job.tools is not None and call.tool not in self._tool_names:
+        is_listed = call.tool in self._tool_names or (self._job.http and call.tool == HTTP_TOOL)
+        if self._job.tools is not None and not is_listed:
             listed = ", ".join(self._tool_names)[:_MAX_TOOL_LIST_CHARS] or "none"
             self._fail(id, f"There is no tool named {call.tool!r}. The tools are: {listed}.")
             # Without the name, which is the program's own text.

@@ -28,7 +28,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
     loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
-        params["tools"] = ()
+        params["tools"], params["http"] = (), False
         params["keep_state"] |= params["session"] == "save"
     params["policy"] = params["policy"] or loosest
     if params["keep_state"]:  # A client that states no size may not expect more than a value's.
@@ -38,7 +38,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     if _POLICIES.index(job.policy) > _POLICIES.index(loosest):
         raise _refusal(f"policy `{job.policy}` is looser than the server's --policy {loosest}")
     _check_names(job)
-    if job.blobs or job.keep_state:
+    if job.blobs or job.keep_state or job.http:
         _check_blobs(job, sizes)
     message = jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", job)
     if len(message) > sizes.message_bytes:
@@ -100,7 +100,7 @@ def _check_blobs(job: Job, sizes: Sizes) -> None:
         if blob
     ]
     if not job.chunks:
-        raise _refusal("blobs and keep_state need `chunks: true`")
+        raise _refusal("blobs, keep_state and http need `chunks: true`")
     if job.inputs and job.inputs_blob:
         raise _refusal("send `inputs` or `inputs_blob`, not both")
     if len({blob.id for _, blob, _, _ in offers}) < len(offers):

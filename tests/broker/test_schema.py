@@ -77,6 +77,7 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message():
             "catalog",
             "check",
             "chunks",
+            "http",
             "large_state",
             "pausing",
             "sessions",

@@ -12,6 +12,7 @@ NO_RUN_IN_FLIGHT = "no run is in flight"
 # The reply to a `read` as a binary message: this mark, the request's id, and then the bytes.
 CHUNK_MARK = b"BLOB"
 CHUNK_HEADER = struct.Struct(">4sQ")
+HTTP_TOOL = "toolcell.http"  # What a run with `http` calls for each request.
 
 Isolation = Literal["namespaces", "landlock"]
 Policy = Literal["strict", "standard", "full"]  # From the tightest to the loosest.

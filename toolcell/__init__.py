@@ -14,6 +14,7 @@ __all__ = [
     "AsyncSession",
     "Call",
     "Defer",
+    "Http",
     "Result",
     "RunError",
     "Sandbox",
@@ -26,6 +27,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from toolcell._errors import Defer, ToolcellError
+    from toolcell._http.options import Http
     from toolcell._result import Call, Result, RunError, Usage
     from toolcell._sandbox import AsyncSandbox, Sandbox
     from toolcell._session import AsyncSession, Session
@@ -37,6 +39,7 @@ else:
         "AsyncSession": "_session",
         "Call": "_result",
         "Defer": "_errors",
+        "Http": "_http.options",
         "Result": "_result",
         "RunError": "_result",
         "Sandbox": "_sandbox",

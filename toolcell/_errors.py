@@ -66,5 +66,10 @@ def bad_server(cause: str) -> ToolcellError:
     return ToolcellError(f"the server broke toolcell's protocol: {cause}")
 
 
+def missing_feature(feature: str) -> ToolcellError:
+    message = f"this server has no {feature}: upgrade toolcell on the server"
+    return ToolcellError(message, Code.METHOD_NOT_FOUND.value)
+
+
 def closed_error() -> ToolcellError:
     return ToolcellError("the sandbox is closed")

@@ -44,6 +44,7 @@ class _SessionBase:
         self, checkpoint: bytes, tools: Tools | None, decisions: Decisions, options: ResumeOptions
     ) -> PreparedRun:
         tools = self._session.jobs.tools if tools is None else tools
+        options = self._session.jobs.resume_options(options)
         return pausing.restore(checkpoint, tools, decisions, options, self._core.settings.redactor)
 
     def _definition(

@@ -18,7 +18,7 @@ from toolcell._tools.tool import Tool
 
 # How much of the arguments `Result.calls` keeps: as JSON for one call, and for a whole run as JSON
 # and once decoded.
-_MAX_RECORDED_CALL_BYTES = 65536
+MAX_RECORDED_CALL_BYTES = 65536
 _MAX_RECORDED_RUN_BYTES = 8 * MB
 _MAX_RECORDED_DECODED_BYTES = 128 * MB
 _UNSCANNED_RECORDS_BYTES = 16 * MB  # Until then, records are counted at their worst, which is free.
@@ -112,7 +112,7 @@ class ArgumentRecords:
     def copy(self, data: bytes) -> dict[str, Any] | None:
         """Decode arguments that have been checked, or return None if they are too large to keep."""
         room = _MAX_RECORDED_RUN_BYTES - self._recorded_bytes
-        if len(data) > min(_MAX_RECORDED_CALL_BYTES, room):
+        if len(data) > min(MAX_RECORDED_CALL_BYTES, room):
             return None
         cost = len(data) * json_cost.MAX_COST_PER_BYTE
         if self._recorded_decoded_bytes + cost > _UNSCANNED_RECORDS_BYTES:

@@ -12,12 +12,13 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from toolcell._client import forks, nesting, pausing
+from toolcell._client import nesting, pausing
 from toolcell._client.core import ClientCore
 from toolcell._client.loop_thread import LoopThread
 from toolcell._client.options import CALLBACKS, ResumeOptions
 from toolcell._client.request import PreparedRun
 from toolcell._errors import ToolcellError, bad_request, closed_error
+from toolcell._shared import forks
 
 T = TypeVar("T")
 AnyOptions = TypeVar("AnyOptions", bound=ResumeOptions)

@@ -11,17 +11,24 @@ from typing import Any
 
 from msgspec import Raw
 
-from toolcell._client import nesting, wire
-from toolcell._client.arguments import ArgumentReader, ArgumentRecords, Reservation
+from toolcell._client import http_records, nesting, wire
+from toolcell._client.arguments import (
+    MAX_RECORDED_CALL_BYTES,
+    ArgumentReader,
+    ArgumentRecords,
+    Reservation,
+)
 from toolcell._client.blobs import BlobTransfers, TransferError
 from toolcell._client.call_ids import CallIds
 from toolcell._client.connection import SandboxConnection
-from toolcell._client.invoke import Failure, ToolInvoker
+from toolcell._client.http_calls import HttpCalls
+from toolcell._client.invoke import Failure, ResultWithBody, ToolInvoker
 from toolcell._errors import bad_server
 from toolcell._result import Call
+from toolcell._shared import http_messages
 from toolcell._shared.fitting import clip
 from toolcell._shared.limits import MAX_CALLS_IN_FLIGHT
-from toolcell._shared.protocol import Code
+from toolcell._shared.protocol import HTTP_TOOL, Code
 from toolcell._tools import context
 
 _MAX_ERROR_CHARS = 4000
@@ -38,6 +45,7 @@ class CallDispatcher:
         self,
         connection: SandboxConnection,
         invoker: ToolInvoker,
+        http: HttpCalls | None,
         blobs: BlobTransfers,
         max_decoded_bytes: int,
         on_call: Callable[[Call], Awaitable[None]],
@@ -45,6 +53,7 @@ class CallDispatcher:
         self.count = 0
         self._connection, self._limits = connection, connection.info.limits
         self._invoker, self._blobs, self._on_call = invoker, blobs, on_call
+        self._http = http
         self._arguments = ArgumentReader(
             invoker.tools, blobs, self._limits.value_bytes, max_decoded_bytes
         )
@@ -89,7 +98,8 @@ class CallDispatcher:
             outcome = args
         else:
             assert isinstance(data, bytes)
-            call = dataclasses.replace(call, args=self._copies.copy(data))
+            copy = self._copies.copy(self._as_recorded(call.tool, data))
+            call = dataclasses.replace(call, args=http_records.shown(call.tool, copy))
             self._records[call.id] = call
             await self._on_call(call)
             if gated := await self._needs_approval(call, args):
@@ -119,12 +129,25 @@ class CallDispatcher:
     ) -> dict[str, Any] | Failure:
         if isinstance(data, Failure):
             return data
+        data, body = http_messages.split(data) if self._http_for(call.tool) else (data, None)
         try:
-            return await self._arguments.decode(call.tool, data, reserved)
+            args = await self._arguments.decode(call.tool, data, reserved)
         except ValueError as error:
             return _unreadable(call.tool, error)
+        if body and args.keys() & {"body", "body_base64"}:
+            return _unreadable(call.tool, ValueError("they have more than one body"))
+        return args | {"body": body} if body else args
+
+    def _http_for(self, tool: str) -> HttpCalls | None:
+        return self._http if tool == HTTP_TOOL else None
+
+    def _as_recorded(self, tool: str, data: bytes) -> bytes:
+        return http_records.brief(data, MAX_RECORDED_CALL_BYTES) if self._http_for(tool) else data
 
     async def _needs_approval(self, call: Call, args: dict[str, Any]) -> bool | Failure:
+        if http := self._http_for(call.tool):
+            with nesting.calling(), context.serving(call):
+                return await http.needs_approval(args)
         if not ((tool := self._invoker.tools.get(call.tool)) and tool.needs_approval):
             return False
         with nesting.calling(), context.serving(call):
@@ -133,18 +156,22 @@ class CallDispatcher:
     async def _invoke(self, call: Call, args: dict[str, Any]) -> tuple[Call, bytes | Failure]:
         """Return the call with its duration, and the tool's result as JSON."""
         started, is_small = time.perf_counter(), call.args is not None
-        with nesting.calling(), context.serving(call):
-            outcome = await self._invoker.invoke(call.tool, args, args_are_small=is_small)
+        if http := self._http_for(call.tool):
+            outcome = await http.invoke(args)
+        else:
+            with nesting.calling(), context.serving(call):
+                outcome = await self._invoker.invoke(call.tool, args, args_are_small=is_small)
         duration_ms = round((time.perf_counter() - started) * 1000, 3)
         return dataclasses.replace(call, duration_ms=duration_ms), outcome
 
     def _reply(self, id: wire.Id, outcome: bytes | Failure) -> tuple[bytes, bytes | Failure]:
         """Return the message, and the outcome as the program will get it."""
         if isinstance(outcome, bytes):
-            if len(outcome) + _ENVELOPE_BYTES <= self._limits.max_message_bytes:
+            rest = (b"\n", outcome.body) if isinstance(outcome, ResultWithBody) else ()
+            if not rest and len(outcome) + _ENVELOPE_BYTES <= self._limits.max_message_bytes:
                 return wire.result(id, Raw(outcome)), outcome
             try:
-                return wire.result(id, None, result_blob=self._blobs.offer(outcome)), outcome
+                return wire.result(id, None, result_blob=self._blobs.offer(outcome, *rest)), outcome
             except TransferError as error:
                 outcome = Failure(f"the tool ran, but {error}", ran=True)
         # JSON spends up to 6 bytes on one character.

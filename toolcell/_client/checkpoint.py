@@ -37,11 +37,13 @@ class Entry(Struct, omit_defaults=True):
     error: str | None = None
     duration_ms: float | None = None
     error_type: str | None = None
+    body: bytes = b""  # What followed the `result` of an HTTP request.
 
 
 class Program(Struct, omit_defaults=True):
     code: str
     options: dict[str, Any] = {}
+    http: bool = False
 
 
 class Manifest(Struct, omit_defaults=True):

@@ -27,9 +27,15 @@ from websockets.typing import Subprotocol
 
 from toolcell._client import wire
 from toolcell._client.endpoint import Address
-from toolcell._errors import ConnectionLostError, ToolcellError, TryAgainError, bad_server
+from toolcell._errors import (
+    ConnectionLostError,
+    ToolcellError,
+    TryAgainError,
+    bad_server,
+    missing_feature,
+)
 from toolcell._shared.limits import MB
-from toolcell._shared.protocol import CHUNK_MARK, NO_RUN_IN_FLIGHT, PROTOCOL, Code
+from toolcell._shared.protocol import CHUNK_MARK, NO_RUN_IN_FLIGHT, PROTOCOL
 
 _TIMEOUT_S = 30  # For a handshake, a pong, or space in the write buffer.
 _PING_INTERVAL_S = 20
@@ -97,8 +103,7 @@ class SandboxConnection:
 
     def require(self, feature: str) -> None:
         if feature not in self.info.features:
-            message = f"this server has no {feature}: upgrade toolcell on the server"
-            raise ToolcellError(message, Code.METHOD_NOT_FOUND.value)
+            raise missing_feature(feature)
 
     @property
     def is_open(self) -> bool:

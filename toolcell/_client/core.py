@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from toolcell._client import forks, nesting, pausing, wire
+from toolcell._client import nesting, pausing, wire
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.endpoint import Address, Endpoint
 from toolcell._client.invoke import StartTask
@@ -20,6 +20,7 @@ from toolcell._client.run import ClientRun
 from toolcell._client.settings import ClientSettings
 from toolcell._errors import ToolcellError, closed_error
 from toolcell._result import Result
+from toolcell._shared import forks
 from toolcell._shared.protocol import SessionStep
 
 T = TypeVar("T")

@@ -10,14 +10,15 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Raw
 
-from toolcell._client import wire
+from toolcell._client import http_records, wire
 from toolcell._client.arguments import Reservation
 from toolcell._client.blobs import BlobTransfers
 from toolcell._client.call_ids import CallIds
 from toolcell._client.calls import CallDispatcher
 from toolcell._client.checkpoint import Entry
 from toolcell._client.connection import SandboxConnection
-from toolcell._client.invoke import Deferred, Failure, ToolInvoker
+from toolcell._client.http_calls import HttpCalls
+from toolcell._client.invoke import Deferred, Failure, ResultWithBody, ToolInvoker
 from toolcell._client.journal import Journal
 from toolcell._errors import bad_server
 from toolcell._result import Call
@@ -40,12 +41,13 @@ class Gate(CallDispatcher):
         self,
         connection: SandboxConnection,
         invoker: ToolInvoker,
+        http: HttpCalls | None,
         blobs: BlobTransfers,
         max_decoded_bytes: int,
         on_call: Callable[[Call], Awaitable[None]],
         journal: Journal,
     ) -> None:
-        super().__init__(connection, invoker, blobs, max_decoded_bytes, on_call)
+        super().__init__(connection, invoker, http, blobs, max_decoded_bytes, on_call)
         self.difference: str | None = None  # The first, between this attempt and the journal.
         self._journal, self._ids = journal, CallIds(journal.run_key)
         self._unrepeated = dict(journal.entries)
@@ -102,7 +104,7 @@ class Gate(CallDispatcher):
     def _replay(self, id: wire.Id, entry: Entry) -> bytes:
         if entry.stage in ("succeeded", "failed"):
             failure = Failure(entry.error or "", type=entry.error_type)
-            return self._reply(id, bytes(entry.result) or failure)[0]
+            return self._reply(id, ResultWithBody.of(bytes(entry.result), entry.body) or failure)[0]
         if entry.stage == "running":
             return self._reply(id, Failure(_OUTCOME_UNKNOWN))[0]
         self._held.add(entry.id)
@@ -125,9 +127,10 @@ class Gate(CallDispatcher):
             return await self._answer(id, entry, args)
         assert isinstance(data, bytes)
         if journal.shown.get(entry.id) is None:
-            journal.shown[entry.id] = shown = journal.copies.copy(data)
-            if shown is not None and journal.count(len(data)):
-                entry.args = Raw(data)
+            record = self._as_recorded(entry.tool, data)
+            journal.shown[entry.id] = shown = journal.copies.copy(record)
+            if shown is not None and journal.count(len(record)):
+                entry.args = Raw(record)
         if entry.approval != "granted":
             if (gated := await self._needs_approval(journal.call(entry), args)) is True:
                 return await self._wait(id, entry, data, needs_approval=True)
@@ -150,6 +153,8 @@ class Gate(CallDispatcher):
 
     async def _wait(self, id: wire.Id, entry: Entry, data: bytes, *, needs_approval: bool) -> bytes:
         """Make the call a pending one, whose arguments are shown whole."""
+        if self._http_for(entry.tool):
+            data = http_records.whole(data, _MAX_SHOWN_CALL_BYTES)
         if len(data) > min(_MAX_SHOWN_CALL_BYTES, _MAX_SHOWN_BYTES - self._shown_bytes):
             message = (
                 f"the call of {entry.tool} must wait, but its arguments are too large to show: "
@@ -175,8 +180,9 @@ class Gate(CallDispatcher):
         reply, outcome = self._reply(id, outcome)
         if isinstance(outcome, bytes):
             entry.stage = "succeeded"
-            if self._journal.count(len(outcome)):
-                entry.result = Raw(outcome)
+            body = outcome.body if isinstance(outcome, ResultWithBody) else b""
+            if self._journal.count(len(outcome) + len(body)):
+                entry.result, entry.body = Raw(bytes(outcome)), body
         else:
             entry.stage = "succeeded" if outcome.ran else "failed"
             is_kept = self._journal.count(len(outcome.message))

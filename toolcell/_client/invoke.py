@@ -44,6 +44,20 @@ class Deferred(Failure):
     needs_approval: bool = False
 
 
+class ResultWithBody(bytes):
+    """The JSON of an HTTP response, which its body follows in a blob. They are never joined."""
+
+    body: bytes
+
+    @classmethod
+    def of(cls, data: bytes, body: bytes) -> bytes:
+        if not body:
+            return data
+        result = cls(data)
+        result.body = body
+        return result
+
+
 class ToolInvoker:
     def __init__(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from toolcell._client import http_records
 from toolcell._client.arguments import ArgumentRecords
 from toolcell._client.checkpoint import Entry, Stage
 from toolcell._errors import bad_request
@@ -64,6 +65,7 @@ class Journal:
         for entry in entries:
             self.add(entry)
             self.count(len(entry.args) + len(entry.result) + len(entry.error or ""))
+            self.count(len(entry.body))
             if data := bytes(entry.args):
                 whole = _STATUSES[entry.stage] == "pending"
                 self.shown[entry.id] = (program_json.decode if whole else self.copies.copy)(data)
@@ -96,7 +98,7 @@ class Journal:
     def call(self, entry: Entry) -> Call:
         return Call(
             entry.tool,
-            self.shown.get(entry.id),
+            http_records.shown(entry.tool, self.shown.get(entry.id)),
             _STATUSES[entry.stage],
             entry.error,
             entry.id,

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Literal, get_args
 
-from toolcell._errors import bad_request
+from toolcell._errors import bad_request, missing_feature
+from toolcell._http.options import Http
 from toolcell._result import Call
 from toolcell._shared.limits import LIMIT_NAMES, LimitOptions
 from toolcell._shared.protocol import Policy, Stream, ToolStyle
@@ -14,19 +15,20 @@ Direction = Literal["sent", "received"]
 CALLBACKS: Final = ("on_output", "on_call", "on_transfer")
 
 
-class _LimitsAndCallbacks(LimitOptions, total=False):
+class _ForEachAttempt(LimitOptions, total=False):
+    http: Http | None
     on_output: Callable[[Stream, str], object] | None
     on_call: Callable[[Call], object] | None
     on_transfer: Callable[[Direction, int, int], object] | None
 
 
-class ResumeOptions(_LimitsAndCallbacks, total=False):
+class ResumeOptions(_ForEachAttempt, total=False):
     """What may differ from one attempt at a run to the next. None stands for the default."""
 
     keep_state: bool
 
 
-class DefinitionOptions(_LimitsAndCallbacks, total=False):
+class DefinitionOptions(_ForEachAttempt, total=False):
     """All but `keep_state`, which is a parameter of `tool_definition` itself."""
 
     inputs: Mapping[str, object] | None
@@ -46,6 +48,8 @@ class Options(ResumeOptions, DefinitionOptions, total=False):
 def check_names(options: DefinitionOptions, method: str) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
+    if not isinstance(http := options.get("http"), Http | None):
+        raise bad_request(f"http must be a toolcell.Http, not {type(http).__name__}")
 
 
 def _is_within(value: object, ceiling: float) -> bool:
@@ -53,7 +57,7 @@ def _is_within(value: object, ceiling: float) -> bool:
 
 
 def as_requested(info: Mapping[str, Any], options: DefinitionOptions) -> dict[str, Any]:
-    """Return a server's `info` with the limits, policy and style of a run that has `options`."""
+    """Return a server's `info` as it applies to a run that has `options`."""
     check_names(options, "tool_definition")
     given: dict[str, object] = {name: value for name, value in options.items() if value is not None}
     limits = info["limits"] | {name: given[name] for name in LIMIT_NAMES if name in given}
@@ -68,4 +72,8 @@ def as_requested(info: Mapping[str, Any], options: DefinitionOptions) -> dict[st
     for name, values in (allowed | {"tool_style": get_args(ToolStyle)}).items():
         if name in chosen and chosen[name] not in values:
             raise bad_request(f"{name} must be one of {', '.join(values)}")
+    if http := options.get("http"):
+        if "http" not in info.get("features", ()):
+            raise missing_feature("http")
+        chosen["http"] = http._gateway.summary
     return {**info, "limits": limits, **chosen}

@@ -37,6 +37,10 @@ def restore(
     manifest, blobs = stored.manifest, stored.blobs
     offered = tools_by_name(tools)
     _check_tools(manifest.tools, _digests(offered))
+    if any(it and it.http for it in (manifest.program, manifest.setup)) and not options.get("http"):
+        raise bad_request(
+            "the checkpoint's run had `http`, which it does not hold: pass that again"
+        )
     journal = Journal(manifest.run_key, manifest.calls)
     journal.record(blobs.get("recording", b""))
     journal.streamed = manifest.streamed
@@ -45,6 +49,7 @@ def restore(
     def job(program: Program, prefix: str, changes: Mapping[str, object]) -> PreparedRun:
         kept = {name: value for name, value in program.options.items() if name in _KEPT_OPTIONS}
         given = {name: value for name, value in changes.items() if value is not None}
+        given["http"] = options.get("http") if program.http else None
         made = PreparedRun(program.code, offered.values(), cast(Options, kept | given))
         made.preload(blobs.get(f"{prefix}inputs", b""), blobs.get(f"{prefix}files", b""))
         made.journal, made.is_pausable = None, True
@@ -164,7 +169,7 @@ def _pack(run: PreparedRun) -> bytes:
 def _program(run: PreparedRun) -> Program:
     options: Mapping[str, Any] = run.options
     kept = {name: options[name] for name in _KEPT_OPTIONS if options.get(name) is not None}
-    return Program(run.code, kept)
+    return Program(run.code, kept, http=bool(run.http))
 
 
 def _digests(tools: Mapping[str, Tool]) -> dict[str, str]:

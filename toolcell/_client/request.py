@@ -19,8 +19,8 @@ from toolcell._client.options import FileContent, Options, check_names
 from toolcell._errors import ToolcellError, bad_request
 from toolcell._shared import archive, names, values
 from toolcell._shared.limits import LIMIT_NAMES, MB
-from toolcell._shared.protocol import SessionStep
-from toolcell._tools.tool import Tools, tools_by_name
+from toolcell._shared.protocol import HTTP_TOOL, SessionStep
+from toolcell._tools.tool import Tool, Tools, tools_by_name
 
 
 class StepOrigin(NamedTuple):
@@ -46,14 +46,17 @@ class PreparedRun:
         self.options = options
         self.owner: object = None  # Stands for its session, if it has one.
         self.tools = tools_by_name(tools)
+        self.http = options.get("http")
+        if self.http and HTTP_TOOL in self.tools:
+            raise bad_request(f"a tool cannot be named {HTTP_TOOL} in a run that has `http`")
         self.state = options.get("state")
         if not isinstance(self.state, bytes | None):
             raise bad_request("state must be the bytes of an earlier Result.state")
         self.code = code
         self.stdin = _stdin_bytes(options.get("stdin"))
-        is_pausable = options.get("pausable") or any(t.needs_approval for t in self.tools.values())
-        self.is_pausable = bool(is_pausable)  # Without a journal, it prepares for steps that are.
-        self.journal = Journal() if is_pausable else None
+        # Without a journal, it prepares for steps that are.
+        self.is_pausable = can_pause(self.tools.values(), options)
+        self.journal = Journal() if self.is_pausable else None
         self.origin: StepOrigin | None = None  # For a pausable step.
         self.inputs = b""  # As JSON.
         self._files: list[bytes] = []  # An archive, in parts.
@@ -65,7 +68,7 @@ class PreparedRun:
 
     def features(self) -> list[str]:
         """Name what the server must be able to do."""
-        wanted = {"pausing": self.is_pausable, "stdin": self.stdin}
+        wanted = {"pausing": self.is_pausable, "stdin": self.stdin, "http": self.http}
         wanted["check"] = bool(self.options.get("check"))
         return [feature for feature, is_wanted in wanted.items() if is_wanted]
 
@@ -121,6 +124,8 @@ class PreparedRun:
             params["recording_blob"] = blobs.offer(bytes(self.journal.recording))
         if options.get("check"):
             params["check"] = True
+        if self.http:
+            params["http"] = True
         if self.stdin:
             if len(self.stdin) > limits.workspace_bytes:
                 raise _too_large("stdin is", limits.workspace_mb, "--workspace-mb")
@@ -155,6 +160,11 @@ class PreparedRun:
         if len(data) > limits.value_bytes:
             raise _too_large("the tools' definitions are", limits.max_value_mb, "--max-value-mb")
         return {"tools": [{"name": name} for name in self.tools], "tools_blob": blobs.offer(data)}
+
+
+def can_pause(tools: Iterable[Tool], options: Options) -> bool:
+    may_ask = (it and it.needs_approval for it in (*tools, options.get("http")))
+    return bool(options.get("pausable")) or any(may_ask)
 
 
 def _encode(value: object) -> bytes:

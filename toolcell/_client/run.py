@@ -16,6 +16,7 @@ from toolcell._client.blobs import BlobTransfers
 from toolcell._client.calls import CallDispatcher
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.gate import Gate
+from toolcell._client.http_calls import HttpCalls
 from toolcell._client.invoke import StartTask, ToolInvoker
 from toolcell._client.options import Direction
 from toolcell._client.request import PreparedRun
@@ -65,7 +66,10 @@ class ClientRun:
         self._max_decoded_bytes = settings.max_decoded_bytes(self._limits)
         self._blobs = BlobTransfers(connection, settings.max_receive_bytes, self._on_transfer)
         invoker = ToolInvoker(prepared.tools, self._limits, start_task, settings.redactor)
-        needs = connection, invoker, self._blobs, self._max_decoded_bytes, self._on_call
+        http = None
+        if prepared.http:
+            http = HttpCalls(prepared.http, invoker, self._limits, settings.redactor)
+        needs = connection, invoker, http, self._blobs, self._max_decoded_bytes, self._on_call
         self._gate = Gate(*needs, prepared.journal) if prepared.journal else None
         self._calls = self._gate or CallDispatcher(*needs)
         self._streamed = {"stdout": 0, "stderr": 0}  # Characters.

@@ -3,7 +3,7 @@
 from typing import cast
 
 from toolcell._client.options import CALLBACKS, Options, ResumeOptions
-from toolcell._client.request import PreparedRun, StepOrigin
+from toolcell._client.request import PreparedRun, StepOrigin, can_pause
 from toolcell._errors import bad_request
 from toolcell._tools.tool import Tools, tools_by_name
 
@@ -18,10 +18,8 @@ class SessionJobs:
         self.state = PreparedRun("", (), options, method="session").state
         self.has_state, self.has_setup = self.state is not None, bool(setup)
         self.options = _without(options, *_GIVEN_ONCE)  # What each step starts from.
-        self.is_pausable = bool(options.get("pausable")) or any(
-            tool.needs_approval for tool in self.tools
-        )
-        self._limits = _without(self.options, *_FOR_STEPS)
+        self.is_pausable = can_pause(self.tools, options)
+        self._limits = _without(self.options, *_FOR_STEPS, "http")
         given = _without(options, *_FOR_STEPS, "state")
         # Kept, so that files are read once, and every process gets the same.
         self.setup = self._job("" if setup is None else setup, self.tools, given)
@@ -32,6 +30,10 @@ class SessionJobs:
         """Return those in force for a call that has these options."""
         merged = self.options | _without(options)
         return cast(Options, {name: merged.get(name) for name in CALLBACKS if merged.get(name)})
+
+    def resume_options(self, options: ResumeOptions) -> ResumeOptions:
+        """A checkpoint has its step's limits, but holds no credentials."""
+        return options | {"http": options.get("http") or self.options.get("http")}
 
     def step_options(self, options: Options) -> Options:
         return self.options | _without(options)

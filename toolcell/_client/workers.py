@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from toolcell._client import forks
 from toolcell._errors import ToolcellError
+from toolcell._shared import forks
 
 T = TypeVar("T")
 

@@ -1,8 +1,8 @@
 """The account of a run's tool calls, from which a model learns what it must not do again.
 
 With less room it loses detail before it loses a tool, and the tools that were called least are
-the last to go, so that a hundred lookups cannot hide one refund. Beside `fitting`, only the
-standard library is imported.
+the last to go, so that a hundred lookups cannot hide one refund. Beside `fitting` and
+`protocol`, only the standard library is imported.
 """
 
 import sys
@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from toolcell._shared.fitting import MAX_ITEM_CHARS, MAX_LISTED, Part, clip, short_list
+from toolcell._shared.protocol import HTTP_TOOL
 
 _MIN_ARGUMENT_CHARS = 40  # Room for a UUID in quotes.
 _MAX_GROUPS = 40
 _MAX_FURTHER_CHARS = 8000  # For the arguments of the calls that get no line of their own.
 _WEIGHT = 6  # About half of the room, beside a long output and a long error.
+_HTTP_DETAILS = ("headers", "connect_timeout_s", "read_timeout_s")
 _OUTCOMES = {"succeeded": "succeeded", "failed": "failed", "running": "may still take effect"}
 
 
@@ -62,6 +64,8 @@ def arguments(call: Call) -> str:
     if call.args is None:
         return "..."
     pairs = [(name, repr(value)) for name, value in call.args.items()]
+    if call.tool == HTTP_TOOL:
+        pairs = [pair for pair in pairs if pair[0] not in _HTTP_DETAILS]
     text = ", ".join(f"{name}={value}" for name, value in pairs)
     if len(text) > MAX_ITEM_CHARS and len(pairs) > 1:
         share = max(_MIN_ARGUMENT_CHARS, MAX_ITEM_CHARS // (len(pairs) + 1))

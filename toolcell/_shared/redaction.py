@@ -9,7 +9,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, AnyStr
 
 import msgspec
 
@@ -23,19 +23,26 @@ class Redactor:
         # A key that was read from a file may be given with its newline, and quoted without.
         distinct = {secret.strip() for secret in secrets} - {""}
         self._patterns = [re.compile("".join(map(_spellings, secret))) for secret in distinct]
+        # Letters and digits have one spelling, so a plain search for some rules most data out.
+        self._byte_patterns = [
+            (
+                max(re.split("[^A-Za-z0-9]", secret), key=len).encode(),
+                re.compile(pattern.pattern.encode(errors="surrogatepass")),
+            )
+            for secret, pattern in zip(distinct, self._patterns, strict=True)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
     def redact(self, text: str) -> str:
         """Return `text` with `HIDDEN` for each secret, or for each group of them that overlap."""
-        spans = sorted(match.span() for each in self._patterns for match in each.finditer(text))
-        parts, position = [], 0
-        for start, end in spans:
-            if start >= position:
-                parts += [text[position:start], HIDDEN]
-            position = max(position, end)
-        return "".join([*parts, text[position:]])
+        return _replace(text, self._patterns, HIDDEN)
+
+    def redact_bytes(self, data: bytes) -> bytes:
+        """As `redact`, for secrets in UTF-8. Without any, return `data` itself."""
+        patterns = [pattern for part, pattern in self._byte_patterns if part in data]
+        return _replace(data, patterns, HIDDEN.encode()) if patterns else data
 
     def redact_json(self, data: bytes) -> bytes:
         """Hide the secrets in JSON's strings, numbers and keys. Without any, return `data`."""
@@ -63,6 +70,17 @@ class Redactor:
             text = msgspec.json.encode(value).decode()
             return value if (hidden := self.redact(text)) == text else hidden
         return value
+
+
+def _replace(text: AnyStr, patterns: Iterable[re.Pattern[AnyStr]], blank: AnyStr) -> AnyStr:
+    spans = sorted(match.span() for each in patterns for match in each.finditer(text))
+    parts: list[AnyStr] = []
+    position = 0
+    for start, end in spans:
+        if start >= position:
+            parts += [text[position:start], blank]
+        position = max(position, end)
+    return blank[:0].join([*parts, text[position:]]) if spans else text
 
 
 def _spellings(char: str) -> str:

@@ -3,6 +3,8 @@
 The same server and tools always give the same text, so it does not invalidate a prompt cache.
 """
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,7 +15,8 @@ from toolcell._tools.tool import Tool
 
 MAX_CHARS = 20_000
 _MAX_PACKAGES = 40
-_MAX_PACKAGES_SHARE = 0.15  # Of `max_chars`.
+_MAX_LIST_SHARE = 0.15  # Of `max_chars`, for the packages or for a list of HTTP rules.
+_HTTP_LIBRARIES = ("requests", "httpx")
 _TOOLS = (
     "Their arguments and results are plain JSON values: a TypedDict is a dict, a date is ISO text, "
     "and bytes are base64 text, which base64.b64decode turns back into bytes. The type names are "
@@ -67,7 +70,7 @@ def _rules(
         "Variables, functions, imports and files carry over from one run to the next."
         if keep_state
         else "Each run starts afresh: no variable or file carries over.",
-        "It has no network and cannot start a process or install a package.",
+        *_network(info, max_chars),
         f"A run may take {limits['timeout_s']:g} s, not counting waits for tools, and "
         f"{limits['memory_mb']:g} MB of memory.",
     ]
@@ -83,14 +86,37 @@ def _rules(
     return text + "\n".join(f"- {rule}" for rule in (*rules, *notes))
 
 
+def _network(info: Mapping[str, Any], max_chars: int | None) -> list[str]:
+    if not (http := info.get("http")):
+        return ["It has no network and cannot start a process or install a package."]
+    installed = {name.lower() for name in info["packages"]}
+    others = ", ".join(name for name in _HTTP_LIBRARIES if name in installed)
+    libraries = f"{others} or urllib.request" if others else "urllib.request"
+    rules = [
+        f"It can make HTTP requests with {libraries}, to these alone, where a bare "
+        f"host means HTTPS: {_listed(http['allow'], max_chars)}."
+    ]
+    if http["credentials"]:
+        rules.append(
+            "Credentials, which it cannot read, are added to its requests for: "
+            f"{_listed(http['credentials'], max_chars)}. If a client insists on a key, give it "
+            "any text."
+        )
+    return [*rules, "It has no other network and cannot start a process or install a package."]
+
+
+def _listed(names: list[str], max_chars: int | None, max_count: int | None = None) -> str:
+    """Join as many as fit in their share of the description."""
+    room = max_chars * _MAX_LIST_SHARE + len(", ") if max_chars else math.inf
+    ends = itertools.accumulate(len(name) + len(", ") for name in names[:max_count])
+    count = max(1, sum(end <= room for end in ends))
+    return ", ".join(names[:count]) + (" and more" if names[count:] else "")
+
+
 def _packages(info: Mapping[str, Any], max_chars: int | None) -> str:
     """A server from before `modules` gives only the names of distributions."""
     names = info["modules"] if "modules" in info else sorted(map(str.lower, info["packages"]))
-    shown = names[:_MAX_PACKAGES]
-    while max_chars and shown[1:] and len(", ".join(shown)) > max_chars * _MAX_PACKAGES_SHARE:
-        shown.pop()
-    more = " and more" if len(shown) < len(names) else ""
-    return f" and these packages: {', '.join(shown)}{more}" if names else ""
+    return f" and these packages: {_listed(names, max_chars, _MAX_PACKAGES)}" if names else ""
 
 
 def _can_search(info: Mapping[str, Any]) -> bool:

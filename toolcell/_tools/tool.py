@@ -6,6 +6,7 @@ from typing import Any
 
 from toolcell._errors import bad_request
 from toolcell._shared import names
+from toolcell._shared.extras import missing_extra
 from toolcell._tools.signature import name_of, signature_of
 
 
@@ -106,11 +107,7 @@ def _validator(name: str, schema: Mapping[str, Any]) -> Callable[[dict[str, Any]
     try:
         from toolcell._tools.validation import SchemaValidator
     except ImportError as error:
-        raise ImportError(
-            "validate=True needs toolcell's `jsonschema` extra: run `pip install '.[jsonschema]'` "
-            f"in a checkout of toolcell ({error})",
-            name=error.name,
-        ) from None
+        raise missing_extra("validate=True", "jsonschema", error) from None
     try:
         return SchemaValidator(schema).validate
     except ValueError as error:

@@ -4,7 +4,9 @@ This is httpx's own transport layer, httpcore, without a client above it. So the
 no proxy from the environment, no following of redirects, and no log line with a URL in it.
 """
 
+import contextvars
 import io
+import logging
 import socket
 import ssl
 import threading
@@ -26,6 +28,10 @@ _MAX_IDLE = 64
 _KEEP_ALIVE_S = 5
 _WRITE_BYTES = 2**18  # httpcore copies the rest of a buffer after each partial write.
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+# At DEBUG, httpcore logs a response's headers, whose secrets have yet to be hidden.
+_is_ours = contextvars.ContextVar("toolcell_request", default=False)
+logging.getLogger("httpcore.http11").addFilter(lambda _: not _is_ours.get())
 
 
 def resolve(host: str, port: int) -> list[str]:
@@ -140,12 +146,15 @@ class Connections:
         self, connection: _Connection, outgoing: Outgoing, transfer: Transfer
     ) -> Received:
         timeout_s = self._within_limit(outgoing.request.read_timeout_s)
+        token = _is_ours.set(True)
         try:
             with transfer.using(connection.socket):
                 received = _round_trip(connection, outgoing, transfer, timeout_s)
         except BaseException:
             connection.http.close()
             raise
+        finally:
+            _is_ours.reset(token)
         if connection.http.is_idle():
             self._give_back(connection)
         return received

@@ -11,6 +11,7 @@ from toolcell._shared.fitting import clip, short_list
 _METHODS = "GET HEAD POST PUT PATCH DELETE OPTIONS QUERY"
 _WEBDAV_METHODS = "PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH"
 _WILDCARD = re.compile(r"(?<=://)\*\.")
+_MAY_BE_SECRET = re.compile(r"(?:(?<=://)|^(?!.*://)).+(?=@)|(?<=[?#]).+", re.DOTALL)
 _MAX_SHOWN_CHARS = 200
 
 
@@ -94,7 +95,7 @@ def parse(text: object) -> Rule:
     try:
         return _parse(text)
     except ValueError as error:
-        shown = re.sub(r"(?<=[?#]).*|[^/\s]*(?=@)", "...", text, flags=re.DOTALL)
+        shown = _MAY_BE_SECRET.sub("...", text)
         raise ValueError(f"the rule {clip(shown, _MAX_SHOWN_CHARS)!r} {error}") from None
 
 
@@ -125,6 +126,8 @@ def _parse(text: str) -> Rule:
     url = urls.parse(place)
     if wildcards and addresses.parse(url.origin.host):
         raise ValueError("cannot have `*.` before an IP address")
+    if "://" not in words[-1] and addresses.parse(url.origin.host) and url.path[1:].isdigit():
+        raise ValueError("cannot be a range of addresses: give each one a rule")
     prefix = url.segments if url.segments[-1] else url.segments[:-1]
     if url.loose_segments is None or not all(prefix):
         raise ValueError("has a path that servers read in different ways")

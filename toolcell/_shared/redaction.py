@@ -80,7 +80,8 @@ def _replace(text: AnyStr, patterns: Iterable[re.Pattern[AnyStr]], blank: AnyStr
         if start >= position:
             parts += [text[position:start], blank]
         position = max(position, end)
-    return blank[:0].join([*parts, text[position:]]) if spans else text
+    parts.append(text[position:])
+    return blank[:0].join(parts) if spans else text
 
 
 def _spellings(char: str) -> str:

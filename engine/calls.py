@@ -77,6 +77,11 @@ class CallQueue:
     def is_empty(self) -> bool:
         return not self._waiting and not self._in_flight
 
+    @property
+    def max_blob_bytes(self) -> int:
+        """Larger arguments would never be sent."""
+        return self._link.sizes.value_bytes
+
     def _inline_bytes(self, tool: str) -> int:
         """Return how large arguments may be before they must travel as a blob."""
         return self._link.sizes.message_bytes - _ENVELOPE_BYTES - len(jsonrpc.encode(tool))

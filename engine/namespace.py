@@ -8,7 +8,7 @@ from types import ModuleType
 
 from engine.calls import CallQueue
 from engine.compat import moments, patches
-from engine.language import policy, source
+from engine.language import network, policy, source
 from engine.link import Link
 from engine.reloading import Reloader
 from engine.state import saving
@@ -36,15 +36,16 @@ class Namespace:
         self._submodules: set[str] = set()
         self._initial = dict(self.names)
         self._reloader: Reloader | None = None
-        self._configured: tuple[Policy, Sequence[ToolSpec], bool] | None = None
+        self._configured: tuple[Policy, Sequence[ToolSpec], bool, bool] | None = None
         self.builtins: dict[str, object] = {}
         self._hidden_builtins: dict[str, object] = {}  # By the tools of the same names.
 
     def configure(self, job: Job) -> None:
-        """Put the job's policy and tools in place of the last job's."""
-        if (wanted := (job.policy, job.tools or (), bool(job.tools_blob))) == self._configured:
+        """Put the job's policy, tools and `http` in place of the last job's."""
+        wanted = job.policy, job.tools or (), bool(job.tools_blob), job.http
+        if wanted == self._configured:
             return
-        self._configured = wanted
+        self._configured, network.JOB.has_http = wanted, job.http
         self._remove_tools()
         self.toolbox.set_tools(job.tools or ())
         functions = self.toolbox.functions
@@ -64,7 +65,9 @@ class Namespace:
         for name, function in functions.items():
             self.names.setdefault(name, function)
         self.names["__builtins__"] = self._initial["__builtins__"] = module
-        start = moments.JobStart(self._workspace, job.policy, self._main, module, functions)
+        start = moments.JobStart(
+            self._workspace, job.policy, self._main, module, functions, self.calls
+        )
         patches.apply(moments.JOB, start)
 
     def note_new_modules(self) -> None:

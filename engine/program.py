@@ -33,7 +33,7 @@ class Program:
         self._last_line: int | None = None
         self._job, self._namespace, self._live = job, namespace, live
         self._toolbox = namespace.toolbox
-        self._may_call_tools = bool(self._toolbox.functions) or "call_tool" in self.text
+        self._may_call_tools = job.http or bool(self._toolbox.functions) or "call_tool" in self.text
 
     def run(self, filename: str) -> object:
         """Return the program's value, or raise what it raised."""

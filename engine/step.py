@@ -116,7 +116,8 @@ class Step:
                     self._attempt.wait_for_calls()
                 self._attempt.stop()
             if job.session != "save":
-                self._live.end_step(calls, failed=bool(self._error), has_tools=bool(job.tools))
+                has_tools = job.http or bool(job.tools)
+                self._live.end_step(calls, failed=bool(self._error), has_tools=has_tools)
         else:
             if job.session:
                 self._join_threads()

@@ -9,10 +9,11 @@ from engine.check import literals
 from engine.check.findings import Finding, Kind, closest, quote
 from engine.check.literals import Partial, Unknown
 from engine.check.survey import Survey
-from engine.language import policy
+from engine.language import network, policy
 from engine.tools import schemas
 from engine.tools.functions import ToolFunction
 from toolcell._shared import names
+from toolcell._shared.protocol import HTTP_TOOL
 
 _USAGE = "Call it as call_tool('name', {'argument': value})."
 
@@ -95,7 +96,7 @@ class Calls:
             return None
         tool = tools.get(names.identifier(name))
         if not tool or name not in (tool.spec.name, tool.__name__):
-            if name in self._survey.tested:
+            if name in self._survey.tested or (name == HTTP_TOOL and network.JOB.has_http):
                 return None
             raise _NoSuchToolError(name)
         if keywords.keys() == {"args"} and literals.type_of(keywords["args"]) in (None, "object"):

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from engine.compat.display import display
 from engine.compat.moments import JobStart, ZygoteStart
+from engine.language import network
 
 _PACKAGE = "_toolcell_ipython"  # Saved state has this name, and those of the classes.
 _package, _module = ModuleType(_PACKAGE), ModuleType(f"{_PACKAGE}.display")
@@ -31,7 +32,8 @@ class DisplayObject:
         self, data: Any = None, url: str | None = None, filename: Any = None, **_: object
     ) -> None:
         if url:
-            raise ValueError("a URL cannot be shown: programs have no network")
+            why = "download it, and show the data" if network.JOB.has_http else network.NO_NETWORK
+            raise ValueError(f"a URL cannot be shown: {why}")
         if isinstance(data, os.PathLike) or (isinstance(data, str) and self._is_path(data)):
             filename = data
         if filename is not None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from types import CoroutineType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from engine.calls import CallQueue
 from engine.compat.replacements import Replacements
 from engine.output import Streams
 from toolcell._shared.protocol import Policy
@@ -43,6 +44,7 @@ class JobStart(NamedTuple):
     main: ModuleType  # The program's module.
     builtins: ModuleType  # The program's own, which the policy has filtered.
     tools: Collection[str]  # The names of their functions.
+    calls: CallQueue
 
 
 class PausableStart(NamedTuple):
@@ -73,7 +75,8 @@ IMPORTED = Moment[ModuleType]("imported")
 PRELOADED = Moment[ModuleType]("preloaded")
 # Once in each executor, after it is confined and before it reports ready.
 EXECUTOR = Moment[ExecutorStart]("executor")
-# For a job, before its state and inputs are loaded, unless its policy and tools are the last one's.
+# For a job, before its state and inputs are loaded, unless its policy, tools and `http` are the
+# last one's.
 JOB = Moment[JobStart]("job")
 # Once in an executor that gets a pausable job, before that job's state and inputs are loaded.
 PAUSABLE = Moment[PausableStart]("pausable")

@@ -37,7 +37,7 @@ def _reworded(function: Callable[..., Any], *kinds: type[OSError]) -> Callable[.
         try:
             return function(*arguments, **options)
         except kinds as error:
-            error.strerror = f"{policy.NO_NETWORK}. {policy.suggest_tools(_tools)}"
+            error.strerror = policy.explain_no_socket(_tools)
             error.args = error.errno, error.strerror
             raise
 

@@ -1,7 +1,8 @@
 """Every process-wide patch to Python or a library: what, when, why, and the test that shows it.
 
 `patches.py` applies these rows and no others. `moments.py` says what each moment means, and which
-argument a function gets then. The rows for third-party libraries are in `library_table.py`.
+argument a function gets then. The rows for third-party libraries are in `library_table.py`,
+and those for HTTP in `http/table.py`.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ from engine.compat import (
     thread_pools,
     tmp,
 )
+from engine.compat.http.table import HTTP_PATCHES
 from engine.compat.library_table import LIBRARY_PATCHES
 from engine.compat.patch import Patch
 
@@ -334,4 +336,5 @@ PATCHES: tuple[Patch[Any], ...] = (
         test="test_order_is_the_same_in_a_replay",
     ),
     *LIBRARY_PATCHES,
+    *HTTP_PATCHES,
 )

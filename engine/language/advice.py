@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from engine import originals
-from engine.language import magics, policy
+from engine.language import magics, network, policy
 from toolcell._shared.limits import MAX_FILES, MAX_POLLED_DESCRIPTORS, MAX_THREADS, MB
 from toolcell._shared.packages import find_installed
 from toolcell._shared.protocol import Policy
@@ -26,7 +26,7 @@ NEEDS_AWAIT = (
 )
 _NAMES_FOR_TOOLS = ("tools", "functions", "default_api", "api", "toolcell")
 _MAX_PACKAGES = 60
-_MAX_CAUSES = 50
+_NO_SOCKET = f"{network.NO_NETWORK}|{network.NO_SOCKETS}"
 
 
 @dataclasses.dataclass
@@ -104,15 +104,21 @@ def _native_code_used_tmp(case: _Case) -> bool:
 
 
 def _used_the_network(case: _Case) -> bool:
-    """A library may give its own message for the error that it has met, or for a group of them."""
-    causes = [case.error]
-    for cause in causes:
-        if len(causes) < _MAX_CAUSES:
-            causes += filter(None, [cause.__cause__ or cause.__context__])
-            causes += cause.exceptions if isinstance(cause, BaseExceptionGroup) else ()
-    if any(isinstance(each, OSError) and policy.NO_NETWORK in str(each) for each in causes):
+    causes = network.causes(case.error)
+    if any(isinstance(each, OSError) and re.search(_NO_SOCKET, str(each)) for each in causes):
         return True
     return isinstance(case.error, OSError) and _raised_inside(case, "socket")
+
+
+def _explain_no_socket(case: _Case) -> str:
+    advice = policy.explain_no_socket(case.run.tools)
+    return f"{advice[0].upper()}{advice[1:]}"
+
+
+def _explain_request(case: _Case) -> str | None:
+    """A vendor's client says no more than "Connection error." for it."""
+    failure = network.failure_behind(case.error)
+    return failure.message if failure and failure.message not in case.text else None
 
 
 def _path_is_off_limits(case: _Case) -> bool:
@@ -141,7 +147,8 @@ def _usable_packages(case: _Case) -> str:
     modules = find_installed([path for path in sys.path if path != case.run.workspace]).modules
     listed = ", ".join(modules[:_MAX_PACKAGES]) or "none"
     more = " and more" if modules[_MAX_PACKAGES:] else ""
-    return f"Use the standard library or these packages: {listed}{more}."
+    for_http = f" {network.suggest_http()}" if network.JOB.has_http else ""
+    return f"Use the standard library or these packages: {listed}{more}.{for_http}"
 
 
 def _explain_command(case: _Case) -> str:
@@ -226,7 +233,8 @@ _TABLE: tuple[tuple[_Cause, str | Callable[[_Case], str | None] | None], ...] = 
     ),
     (_Cause(text="database or disk is full"), _explain_full_workspace),
     # Its message is already the advice.
-    (_Cause(text=f"{policy.NO_PROCESSES}|{policy.NO_NETWORK}"), None),
+    (_Cause(text=f"{policy.NO_PROCESSES}|{_NO_SOCKET}"), None),
+    (_Cause(when=lambda case: network.failure_behind(case.error)), _explain_request),
     (_Cause(OSError, errnos=(errno.ENOSPC, errno.EFBIG, errno.EDQUOT)), _explain_full_workspace),
     (
         _Cause(OSError, errnos=(errno.EMFILE,)),
@@ -248,10 +256,7 @@ _TABLE: tuple[tuple[_Cause, str | Callable[[_Case], str | None] | None], ...] = 
         _Cause(OSError, when=lambda case: _raised_inside(case, "multiprocessing")),
         f"{policy.NO_PROCESSES[0].upper()}{policy.NO_PROCESSES[1:]}.",
     ),
-    (
-        _Cause(when=_used_the_network),
-        lambda case: f"{policy.NO_NETWORK.capitalize()}. {policy.suggest_tools(case.run.tools)}",
-    ),
+    (_Cause(when=_used_the_network), _explain_no_socket),
     (
         _Cause(OSError, errnos=(errno.EACCES, errno.EROFS, errno.ENOENT), when=_path_is_off_limits),
         "A program has only its working directory, where mounted folders are read-only. "

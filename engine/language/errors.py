@@ -17,6 +17,7 @@ from types import FrameType
 from typing import NoReturn
 
 from engine import output
+from engine.language import network
 from engine.language.advice import NEEDS_AWAIT, ErrorContext, advise
 from engine.language.source import FILENAME_PREFIX
 from jsonrpc import ProgramError
@@ -24,6 +25,7 @@ from toolcell._shared.limits import MAX_NAME_CHARS
 
 SERVER_FILES: set[str] = set()  # Filled in the zygote, once everything is imported.
 _MAX_POSITION_LINES = 10
+_STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
 _print_exception = sys.__excepthook__
 
 
@@ -120,6 +122,8 @@ def _line(error: BaseException, filename: str) -> int | None:
 
 def _traceback(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
+    if network.failure_behind(error):
+        _leave_out_libraries(whole)
     parts = [whole]
     while parts:
         part = parts.pop()
@@ -130,6 +134,23 @@ def _traceback(error: BaseException) -> str:
         part.stack[:] = frames
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
     return "".join(whole.format())
+
+
+def _leave_out_libraries(part: traceback.TracebackException) -> None:
+    """A failed request passes through dozens of frames and several errors that all say the same."""
+    part.stack[:] = [frame for frame in part.stack if not _is_library(frame.filename)]
+    for member in part.exceptions or ():
+        _leave_out_libraries(member)
+    for link in ("__cause__", "__context__"):
+        if earlier := getattr(part, link):
+            _leave_out_libraries(earlier)
+            if not earlier.stack:
+                setattr(part, link, None)
+
+
+def _is_library(filename: str) -> bool:
+    is_installed = filename.startswith(_STANDARD_LIBRARY) or "-packages/" in filename
+    return is_installed or filename in SERVER_FILES
 
 
 def report_position(signal_number: int, interrupted: FrameType | None) -> NoReturn:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any
 
+from engine.language import network
+from engine.language.network import NO_NETWORK
 from toolcell._shared.protocol import Policy
 
-NO_NETWORK = "programs have no network"
 NO_PROCESSES = "programs cannot start processes; do the work in Python, with threads if need be"
 NO_INPUT = "Nobody can type into a program: put the value in the code, or ask through a tool."
 _NO_NATIVE = "programs may not call native code directly"
@@ -41,6 +42,7 @@ _STRICT_MODULES = (
     "zoneinfo"
 )
 _STRICT_PREFIXES = tuple(f"{name}." for name in _STRICT_MODULES.split())
+_HTTP_PREFIXES = tuple(f"{name}." for name in (*network.HTTP_PACKAGES, *network.HTTP_MODULES))
 
 # Exception classes are allowed too.
 _STRICT_BUILTINS = (
@@ -69,11 +71,20 @@ BUILTINS = {
 
 
 def suggest_tools(tools: Sequence[str]) -> str:
+    if not tools and network.JOB.has_http:
+        return f"No tool is listed for this run. {network.suggest_http()}"
     if not tools:
         return "Outside data can only come from a tool, and none is listed for this run."
     if len(tools) > _MAX_NAMED_TOOLS:
         return f'Use a tool: search_tools("a few words") finds it among the {len(tools)}.'
     return f"Use a tool: {', '.join(tools)}."
+
+
+def explain_no_socket(tools: Sequence[str]) -> str:
+    if not network.JOB.has_http:
+        return f"{NO_NETWORK}. {suggest_tools(tools)}"
+    others = f" {suggest_tools(tools).replace('Use', 'Or use', 1)}" if tools else ""
+    return f"{network.NO_SOCKETS}. {network.suggest_http()}{others}"
 
 
 def missing_builtin(name: str, policy: Policy) -> str | None:
@@ -90,15 +101,19 @@ def missing_builtin(name: str, policy: Policy) -> str | None:
 
 
 def _why_refused(name: str, policy: Policy, tools: Sequence[str]) -> str | None:
+    has_http = network.JOB.has_http
+    if has_http and f"{name}.".startswith(_HTTP_PREFIXES) and not name.startswith("http.server"):
+        return None
     prefix = name
     while prefix:
         why = _REFUSED_MODULES.get(prefix)
         if why and (policy == "strict" or why not in (NO_NETWORK, NO_PROCESSES)):
-            advice = f" {suggest_tools(tools)}" if why is NO_NETWORK else ""
-            return f"{prefix} is not available: {why}.{advice}"
+            advice = explain_no_socket(tools) if why is NO_NETWORK else f"{why}."
+            return f"{prefix} is not available: {advice}"
         prefix = prefix.rpartition(".")[0]
     if policy == "strict" and not f"{name}.".startswith(_STRICT_PREFIXES):
-        allowed = ", ".join(_STRICT_MODULES.split()[1:])
+        for_http = [*network.installed_http_packages(), *network.HTTP_MODULES] if has_http else []
+        allowed = ", ".join([*_STRICT_MODULES.split()[1:], *for_http])
         return f"{name} is not available under the strict policy. These are: {allowed}."
     return None
 

@@ -17,13 +17,15 @@ import msgspec
 import jsonrpc
 from engine.calls import CallQueue, Reply
 from engine.interrupts import INTERRUPTS
+from engine.language import network
 from engine.language.advice import NEEDS_AWAIT
 from engine.language.source import FILENAME_PREFIX, Source
-from engine.tools import schemas
+from engine.tools import http, schemas
 from jsonrpc import Failure, ToolSpec
 from toolcell._shared import names
 from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.limits import MAX_NAME_CHARS
+from toolcell._shared.protocol import HTTP_TOOL
 
 _USAGE = "call it as call_tool('name', {'argument': value})"
 
@@ -108,7 +110,7 @@ class Toolbox:
 
     def invoke(self, tool: str, args: dict[str, object], *, raises: bool = True) -> Any:
         try:
-            data = self._calls.encode(tool, args)
+            data = self._calls.encode(tool, http.direct_args(args) if _is_http(tool) else args)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"cannot send the arguments of {tool}: {error}") from None
@@ -137,7 +139,7 @@ class Toolbox:
     def _unpack_reply(self, tool: str, args: dict[str, object], raises: bool, reply: Reply) -> Any:
         if not isinstance(reply, Failure):
             try:
-                return msgspec.json.decode(reply)
+                return http.direct_result(reply) if _is_http(tool) else msgspec.json.decode(reply)
             except DECODE_ERRORS as error:
                 reply = Failure(message=f"the result of {tool} is not usable JSON: {error}")
         INTERRUPTS.check()  # An interrupt fails every call.
@@ -160,6 +162,10 @@ class Toolbox:
         while frame and frame.f_code.co_filename != self.filename:
             frame = frame.f_back
         return frame.f_lineno if frame else None
+
+
+def _is_http(tool: str) -> bool:
+    return tool == HTTP_TOOL and network.JOB.has_http
 
 
 class ToolFunction:

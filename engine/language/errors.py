@@ -60,6 +60,8 @@ def report_thread(failure: threading.ExceptHookArgs) -> None:
     """Print a thread's uncaught exception, as `threading.excepthook` does."""
     if failure.exc_value and failure.thread and not isinstance(failure.exc_value, SystemExit):
         text = f"Exception in thread {failure.thread.name}:\n{_traceback(failure.exc_value)}"
+        if (request := network.failure_behind(failure.exc_value)) and request.message not in text:
+            text += f"{request.message}\n"
         print(text, end="", file=sys.stderr)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pydantic_monty
 
-from bench import bounds, latency, load, report, sessions, subjects, transfer
+from bench import bounds, latency, load, report, sessions, subjects, transfer, web
 from toolcell._shared.protocol import Isolation
 
 _MODES = typing.get_args(Isolation)
@@ -26,6 +26,7 @@ _PARTS = {
     "analysis": sessions.analysis,
     "step": sessions.trivial_step,
     "transfer": transfer.large_file,
+    "http": web.requests,
     "footprint": load.footprint,
     "scaling": load.scaling,
     "bounds": bounds.client_costs,

@@ -70,7 +70,7 @@ class Server:
 
 @contextlib.contextmanager
 def bare_server(script: str) -> Iterator[str]:
-    """Run one of this folder's bare `websockets` servers in another process, and yield its URL."""
+    """Run one of this folder's bare servers in another process, and yield its URL."""
     command = [sys.executable, str(HERE / script)]
     with subprocess.Popen(
         command, env=_ENV, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

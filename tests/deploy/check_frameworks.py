@@ -51,6 +51,7 @@ def latest(framework):
 def test_resolves_without_downgrading_the_framework(framework):
     name, pin, alone = latest(framework)
     assert "msgspec" in resolve(pin, "--editable .")
+    assert "httpcore" in resolve(pin, "--editable .[http]")
     if name in ON_MCP_1:
         assert alone["mcp"].startswith("1."), f"{name} has left mcp 1: take it out of ON_MCP_1"
     else:

@@ -17,6 +17,7 @@ from tests.deploy.engine import (
     serving,
 )
 from tests.harness import ROOT, TOKEN, Client, until
+from tests.integrations.web_api import KEY, Api
 from toolcell import Sandbox
 from toolcell._endpoints.script import server_files
 
@@ -66,6 +67,33 @@ def test_documented_production_command_serves_in_namespaces_mode(monkeypatch):
         assert container.is_healthy()
         with container.connect() as client:
             assert_serves_confined(client)
+
+
+@pytest.mark.parametrize("image", ["toolcell", "toolcell:data"])
+def test_program_calls_an_api_through_the_orchestrator_with_a_key_it_cannot_read(image):
+    program = """
+import os, sys
+preloaded = {"requests", "httpx"} & set(sys.modules)
+import httpx, requests
+echoes = [requests.get(url + "/a").text, httpx.get(url + "/b").text]
+[*preloaded], echoes, dict(os.environ)
+"""
+    with (
+        Api() as api,
+        serving(image=image) as container,  # With no option, as in the README.
+        Sandbox(container.url, token=TOKEN) as box,
+    ):
+        result = box.run(program, inputs={"url": api.url}, http=api.http())
+        offline = box.tool_definition([])["description"]
+        online = box.tool_definition([], http=api.http())["description"]
+        log = container.log()
+    assert result.ok, result.text()
+    assert api.sent == ["/a", "/b"]
+    preloaded, echoes, _ = result.value
+    assert not preloaded and all("Authorization" in echo for echo in echoes)
+    assert KEY not in f"{result.value}{result.calls}{log}{online}"
+    assert "requests or httpx" in online
+    assert not re.search("requests|http|urllib3|anyio|certifi|charset|idna|typing_ext", offline)
 
 
 def test_landlock_mode_serves_read_only_and_with_no_capability():

@@ -10,10 +10,13 @@ from packaging.utils import canonicalize_name
 from tests.harness import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 WANTED = {
-    "requirements.txt": PROJECT["dependencies"],
-    "requirements-data.txt": PROJECT["dependencies"] + PROJECT["optional-dependencies"]["data"],
+    "requirements.txt": PROJECT["dependencies"] + EXTRAS["http"],
+    "requirements-data.txt": PROJECT["dependencies"] + EXTRAS["http"] + EXTRAS["data"],
 }
+# What requests and httpx require. The server's own dependencies require nothing on Linux.
+INDIRECT = {"anyio", "certifi", "charset-normalizer", "idna", "typing-extensions", "urllib3"}
 
 
 def pins(file):
@@ -32,11 +35,11 @@ def test_each_dependency_is_pinned_within_its_range(file):
 
 
 def test_plain_image_pins_nothing_that_the_project_has_dropped():
-    # None of these has a dependency of its own on Linux.
     pinned = {
         pin.name for pin in pins("requirements.txt") if not pin.marker or pin.marker.evaluate()
     }
-    assert pinned == {canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"]}
+    wanted = {canonicalize_name(Requirement(line).name) for line in WANTED["requirements.txt"]}
+    assert pinned == wanted | INDIRECT
 
 
 def test_both_images_run_the_server_on_the_same_versions():

@@ -6,6 +6,7 @@ from mcp import Client
 from tests.compat.releases import RELEASES, unpack
 from tests.harness import PATIENCE_S, TOKEN
 from tests.integrations.hosts import Host, write_config
+from tests.integrations.web_api import Api
 from toolcell import AsyncSandbox
 from toolcell._cli.mcp.config import load_config
 from toolcell._cli.mcp.run_python import Folders
@@ -16,6 +17,12 @@ from toolcell._cli.mcp.upstream import Timeouts
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def api():
+    with Api() as api:
+        yield api
 
 
 @pytest.fixture(scope="session")
@@ -41,13 +48,20 @@ def gateway(server, tmp_path):
 
     @contextlib.asynccontextmanager
     async def gateway(
-        *, out=None, mounted=(), connect_s=PATIENCE_S, call_s=PATIENCE_S, url=None, **servers
+        *,
+        out=None,
+        mounted=(),
+        connect_s=PATIENCE_S,
+        call_s=PATIENCE_S,
+        url=None,
+        http=None,
+        **servers,
     ):
         config = load_config(write_config(tmp_path, servers))
         timeouts, folders = Timeouts(connect_s, call_s), Folders(mounted, out)
         async with (
             AsyncSandbox(url or server.url, token=TOKEN) as box,
-            open_server(box, config, timeouts, folders) as mcp_server,
+            open_server(box, config, timeouts, folders, http) as mcp_server,
             Client(mcp_server) as client,
         ):
             yield Host(client)

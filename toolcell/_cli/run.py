@@ -36,6 +36,13 @@ from toolcell._cli.terminal import Terminal
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Offer this file's public functions as tools. They run here, outside the sandbox.",
 )
+@click.option(
+    "--http",
+    "http_file",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Let the program call the web APIs that this TOML file allows. Its keys stay here.",
+)
 @target.url_option
 @target.image_option
 @click.option(
@@ -59,6 +66,7 @@ def run_command(
     stdin: BinaryIO | None,
     check: bool,
     tools: Path | None,
+    http_file: Path | None,
     url: str | None,
     image: str | None,
     files: tuple[Path, ...],
@@ -103,6 +111,11 @@ def run_command(
         code = sources.read_program(program) if program else sources.check_text(code or "")
         offered = sources.load_tools(tools) if tools else []
         workspace = sources.workspace_files(files, terminal.note)
+        http = None
+        if http_file:
+            from toolcell._cli.http_file import load_http
+
+            http = load_http(http_file, dict.fromkeys([*files, *workspace.values()], "--file"), out)
         if out:
             _make_folder(out)
         with target.open_sandbox(
@@ -113,6 +126,7 @@ def run_command(
             options: dict[str, Any] = {
                 "timeout_s": timeout_s,
                 "memory_mb": memory_mb,
+                "http": http,
                 "on_output": None if as_json else show,
                 "on_call": None if as_json else terminal.show_call,
                 "on_transfer": terminal.show_transfer,

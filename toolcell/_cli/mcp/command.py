@@ -4,13 +4,16 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from toolcell._cli import host_files, target
 from toolcell._cli.exits import CommandError, Exit, exit_on_error
 from toolcell._cli.terminal import one_line
+
+if TYPE_CHECKING:
+    from toolcell import Http
 
 _SECONDS = click.FloatRange(0, min_open=True)
 
@@ -33,6 +36,13 @@ class _OneLineFormatter(logging.Formatter):
     metavar="FILE",
     type=_HostPath(exists=True, dir_okay=False),
     help="Offer the tools of the servers in this `mcpServers` JSON file as functions.",
+)
+@click.option(
+    "--http",
+    "http_file",
+    metavar="FILE",
+    type=_HostPath(exists=True, dir_okay=False),
+    help="Let programs call the web APIs that this TOML file allows. Its keys stay here.",
 )
 @click.option(
     "--dir",
@@ -64,6 +74,7 @@ class _OneLineFormatter(logging.Formatter):
 )
 def mcp_command(
     config: Path | None,
+    http_file: Path | None,
     folders: tuple[Path, ...],
     out: Path | None,
     url: str | None,
@@ -90,6 +101,7 @@ def mcp_command(
     mounts = _mounts(folders, url)
     if config:
         _refuse_reachable_config(config, folders, out)
+    http = _load_http(http_file, folders, out) if http_file else None
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLineFormatter())
     logging.basicConfig(handlers=[handler])
@@ -108,7 +120,20 @@ def mcp_command(
         flags = {"mount": [f"{path}:{name}" for name, path in mounts.items()]} if mounts else {}
         box = target.open_sandbox(AsyncSandbox, url, image, **flags)
         timeouts = Timeouts(connect_timeout_s, call_timeout_s)
-        asyncio.run(serve(box, upstreams, timeouts, Folders([*mounts], out)))
+        asyncio.run(serve(box, upstreams, timeouts, Folders([*mounts], out), http))
+
+
+def _load_http(path: Path, folders: Sequence[Path], out: Path | None) -> "Http":
+    from toolcell._cli.http_file import load_http
+
+    http = load_http(path, dict.fromkeys(folders, "--dir"), out)
+    if http.needs_approval:
+        raise CommandError(
+            f"{path} (--http): it has needs_approval, and `toolcell mcp` has no way to ask. "
+            "Remove that, and allow only the requests that need no approval.",
+            Exit.BAD_USAGE,
+        )
+    return http
 
 
 def _mounts(folders: Sequence[Path], url: str | None) -> dict[str, Path]:

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from toolcell._shared.limits import MB
+from toolcell._cli.config_text import read_text
 
-_MAX_BYTES = 32 * MB
 # Each pattern also matches strings, in a group, so that nothing inside a string is removed.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\r\n]*|/\*(?s:.*?)(?:\*/|(\Z))")
@@ -60,14 +59,6 @@ def read_config(path: Path) -> ConfigFile:
         "gemini" if is_gemini else "vscode" if folder.name == ".vscode" else "other",
         folder.parent if folder.name.startswith(".") else folder,
     )
-
-
-def read_text(path: Path) -> str:
-    with path.open("rb") as stream:
-        data = stream.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise ValueError(f"it is over {_MAX_BYTES // MB} MB")
-    return data.decode(json.detect_encoding(data))
 
 
 def _named(names: object, entries: dict[str, object], path: Path) -> set[str] | None:

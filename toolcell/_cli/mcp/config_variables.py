@@ -6,9 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from toolcell._cli.mcp.config_file import ConfigError, ConfigFile, read_text
+from toolcell._cli.config_text import VARIABLE, read_text, variable_value
+from toolcell._cli.mcp.config_file import ConfigError, ConfigFile
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^${}]+?)(?::-([^${}]*))?\}|\$(\w+)")
+_VARIABLE = re.compile(rf"{VARIABLE.pattern}|\$(\w+)")
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|([^#\r\n]*))""",
     re.MULTILINE,
@@ -45,13 +46,12 @@ class Variables:
             return self._of_editors[name]
         if name.startswith(("input:", "config:", "command:", "workspaceFolder:")):
             raise ConfigError(f"only an editor can give ${{{name}}}. Use ${{VARIABLE}}.")
-        value = os.environ.get(name)
-        if not value and default is not None:
-            return default
+        value = variable_value(name, default)
         if value is None:
             # The editors put nothing there, but "${env:PROJECT}/" must not become the root.
             raise ConfigError(f"{name} is not set in the environment of `toolcell mcp`")
-        self.used.append(value)
+        if os.environ.get(name):
+            self.used.append(value)
         return value
 
     def _bare_value(self, match: re.Match[str], name: str) -> str:

@@ -14,13 +14,14 @@ import msgspec
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 
-from toolcell import AsyncSandbox, Call, Result, ToolcellError
+from toolcell import AsyncSandbox, Call, Http, Result, ToolcellError
 from toolcell._cli import host_files
 from toolcell._cli.mcp.catalog import Catalog
 from toolcell._cli.mcp.description import run_python_tool
 from toolcell._cli.mcp.progress import Progress
 from toolcell._cli.mcp.reply import reply, text_reply
 from toolcell._cli.mcp.results import WHOLE
+from toolcell._client.options import as_requested
 from toolcell._client.workers import in_thread
 from toolcell._shared.fitting import short_list
 from toolcell.integrations._conversation import Conversation
@@ -45,8 +46,10 @@ class _RunPythonArguments(msgspec.Struct, frozen=True, forbid_unknown_fields=Tru
 class RunPython:
     """The handlers of `tools/list` and `tools/call`."""
 
-    def __init__(self, box: AsyncSandbox, catalog: asyncio.Task[Catalog], folders: Folders) -> None:
-        self._box, self._catalog, self._folders = box, catalog, folders
+    def __init__(
+        self, box: AsyncSandbox, catalog: asyncio.Task[Catalog], folders: Folders, http: Http | None
+    ) -> None:
+        self._box, self._catalog, self._folders, self._http = box, catalog, folders, http
         self._conversation = Conversation(box)
         self._lock = asyncio.Lock()
         self._unreported_calls: list[Call] = []  # Of runs whose results the host has not taken.
@@ -55,7 +58,7 @@ class RunPython:
         # Shielded, so that cancelling one request does not cancel the discovery that all share.
         catalog = await asyncio.shield(self._catalog)
         try:
-            info = await self._box.info()
+            info = as_requested(await self._box.info(), {"http": self._http})
         except ToolcellError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
         tool = run_python_tool(catalog, info, self._folders.mounted, self._folders.out)
@@ -99,7 +102,7 @@ class RunPython:
             await self.end_session()
         try:
             result = await self._conversation.run(
-                arguments.code, catalog.tools, on_call=progress.on_call
+                arguments.code, catalog.tools, http=self._http, on_call=progress.on_call
             )
         except ToolcellError as error:
             result = Result(

@@ -13,7 +13,7 @@ import anyio
 from mcp import stdio_server
 from mcp.server import Server
 
-from toolcell import AsyncSandbox, __version__
+from toolcell import AsyncSandbox, Http, __version__
 from toolcell._cli.mcp.catalog import discover
 from toolcell._cli.mcp.config import UpstreamConfigs
 from toolcell._cli.mcp.run_python import Folders, RunPython
@@ -22,12 +22,16 @@ from toolcell._cli.mcp.upstream import Timeouts
 
 @contextlib.asynccontextmanager
 async def open_server(
-    box: AsyncSandbox, config: UpstreamConfigs, timeouts: Timeouts, folders: Folders
+    box: AsyncSandbox,
+    config: UpstreamConfigs,
+    timeouts: Timeouts,
+    folders: Folders,
+    http: Http | None,
 ) -> AsyncIterator[Server[Any]]:
     """Yield a server that has no transport yet. On exit, end its session and its upstreams."""
     async with anyio.create_task_group() as upstreams:
         catalog = asyncio.create_task(discover(config, timeouts, upstreams))
-        handlers = RunPython(box, catalog, folders)
+        handlers = RunPython(box, catalog, folders, http)
         try:
             yield Server(
                 "toolcell",
@@ -44,7 +48,11 @@ async def open_server(
 
 
 async def serve(
-    box: AsyncSandbox, config: UpstreamConfigs, timeouts: Timeouts, folders: Folders
+    box: AsyncSandbox,
+    config: UpstreamConfigs,
+    timeouts: Timeouts,
+    folders: Folders,
+    http: Http | None,
 ) -> None:
     """Serve on stdio until the host closes it, or sends a signal."""
     loop = asyncio.get_running_loop()
@@ -55,7 +63,7 @@ async def serve(
         signals.append(number)
         loop.call_soon_threadsafe(ended.set)
 
-    async with box, open_server(box, config, timeouts, folders) as server:
+    async with box, open_server(box, config, timeouts, folders, http) as server:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, on_signal)
         serving = asyncio.create_task(_run_on_stdio(server))

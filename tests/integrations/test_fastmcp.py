@@ -13,6 +13,7 @@ from tests.harness import TOKEN
 from tests.integrations.pydantic_ai_shop import Shop
 from tests.integrations.test_code_mode import Invoice
 from tests.integrations.test_mcp_images import NOISE, opened
+from tests.integrations.web_api import KEY
 from toolcell import AsyncSandbox
 from toolcell.integrations.fastmcp import ToolcellProvider
 
@@ -195,3 +196,24 @@ def test_pydantic_ai_describes_an_mcp_result_as_it_arrives(box):
     shop = Shop(box, toolsets=[MCPToolset(server)], code_mode={"check": True})
     assert shop.run("invoices()[0]['total']").output == "3"
     assert "def invoices() -> list[" in shop.requests[-1][1].function_tools[0].description
+
+
+async def test_program_reaches_the_api_that_the_description_names(server, api):
+    code = (
+        "import httpx\n"
+        "tea = await call_tool('price', {'item': 'tea'})\n"
+        f"return (await httpx.AsyncClient().post('{api.url}/a', json=tea)).text"
+    )
+    async with AsyncSandbox(server.url, token=TOKEN) as box:
+        provider = ToolcellProvider(box, http=api.http())
+        mode = CodeMode(sandbox_provider=provider, execute_description=provider.execute_description)
+        async with Client(FastMCP("shop", tools=[price], transforms=[mode])) as client:
+            shown = {tool.name: tool.description for tool in await client.list_tools()}["execute"]
+            told = await text(client, code)
+    assert api.sent == ["/a"] and "300" in told
+    assert f"127.0.0.1:{api.port}" in shown and KEY not in shown + told
+
+
+async def test_http_that_needs_approvals_is_refused_at_once(api):
+    with pytest.raises(ValueError, match="has no way to ask"):
+        ToolcellProvider(http=api.http(needs_approval=True))

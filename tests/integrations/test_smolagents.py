@@ -13,6 +13,7 @@ from smolagents.local_python_executor import InterpreterError
 from smolagents.memory import ActionStep
 
 from tests.harness import TOKEN
+from tests.integrations.web_api import KEY
 from toolcell import Sandbox, ToolcellError
 from toolcell._shared.names import identifier
 from toolcell.integrations.smolagents import ToolcellExecutor, _python_name
@@ -298,3 +299,20 @@ def test_large_value_is_shown_by_its_repr_and_text_with_dots_is_not_taken_for_on
     executor = ToolcellExecutor(box)
     assert executor("[[0] * 100_000]").output.endswith("...]]")
     assert executor("['wait...']").output == ["wait..."]
+
+
+def test_code_reaches_the_api_that_the_instructions_name(agent, box, api):
+    executor = ToolcellExecutor(box, http=api.http())
+    code = f"final_answer(requests.get('{api.url}/a').text)"
+    it = agent("import requests", code, executor=executor, instructions=executor.instructions)
+    answer = it.run("Go.")
+    assert api.sent == ["/a"] and "Authorization" in answer
+    assert f"127.0.0.1:{api.port}" in it.system_prompt and KEY not in it.system_prompt + answer
+    assert "no network" in ToolcellExecutor(box).instructions
+
+
+def test_http_that_needs_approvals_is_refused_at_once(box, api):
+    with pytest.raises(ValueError, match="smolagents has no way to ask"):
+        ToolcellExecutor(box, http=api.http(needs_approval=lambda method: False))
+    with pytest.raises(TypeError, match=r"toolcell\.Http, not list"):
+        ToolcellExecutor(box, http=[api.url])

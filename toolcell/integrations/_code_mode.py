@@ -12,10 +12,13 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar
 
-from toolcell import AsyncSandbox, Result, Sandbox, Tool
+from toolcell import AsyncSandbox, Call, Http, Result, Sandbox, Tool
 from toolcell.integrations import _png
 
 T = TypeVar("T")
+OnRequest = Callable[[Call], Coroutine[Any, Any, None]]
+
+HTTP_TOOL = "toolcell.http"  # The `Call.tool` of a web request, which no framework's tool makes.
 
 _MAX_DESCRIPTION_CHARS = 20_000
 _MAX_PLOTS = 10
@@ -36,6 +39,7 @@ class CodeModeOptions(TypedDict, total=False):
     policy: Literal["strict", "standard", "full"] | None
     tool_style: Literal["auto", "sync", "async"] | None
     check: bool
+    http: Http | None
     max_chars: int | None
 
 
@@ -43,7 +47,8 @@ class Runner:
     """Runs programs on either kind of sandbox, or on a local one that the process shares.
 
     A tool's function, and its `needs_approval` if that is one, must be async and take keywords.
-    Both run on the caller's event loop, with the caller's context variables.
+    Both run on the caller's event loop, with the caller's context variables. So does `on_request`,
+    which is told of each web request as `on_call` would be, and so perhaps after it was sent.
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class Runner:
         if unknown := options.keys() - CodeModeOptions.__optional_keys__:
             known = ", ".join(sorted(CodeModeOptions.__optional_keys__))
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}. The options: {known}")
-        self._sandbox = sandbox
+        self._sandbox, self.http = sandbox, options.get("http")
         self._run_options: dict[str, Any] = {**options, "keep_state": True, "pausable": True}
         max_chars = self._run_options.pop("max_chars", _MAX_DESCRIPTION_CHARS)
         self._described = self._run_options | {"max_chars": max_chars and max_chars - added_chars}
@@ -65,23 +70,49 @@ class Runner:
             lambda: (box or _default_sandbox()).tool_definition(tools, **self._described)
         )
 
-    async def run(self, code: str, tools: Sequence[Tool], state: bytes | None) -> Result:
-        return await self._call("run", code, tools, state=state, **self._run_options)
+    async def run(
+        self,
+        code: str,
+        tools: Sequence[Tool],
+        state: bytes | None,
+        on_request: OnRequest | None = None,
+    ) -> Result:
+        return await self._call("run", code, tools, on_request, state=state, **self._run_options)
 
-    async def resume(self, checkpoint: bytes, tools: Sequence[Tool], **decisions: Any) -> Result:
-        """The checkpoint has the options that its run began with."""
-        return await self._call("resume", checkpoint, tools, **decisions)
+    async def resume(
+        self,
+        checkpoint: bytes,
+        tools: Sequence[Tool],
+        on_request: OnRequest | None = None,
+        **decisions: Any,
+    ) -> Result:
+        """The checkpoint has the options that its run began with, except `http` and its keys."""
+        return await self._call(
+            "resume", checkpoint, tools, on_request, http=self.http, **decisions
+        )
 
-    async def _call(self, method: str, first: object, tools: Sequence[Tool], **more: Any) -> Result:
+    async def _call(
+        self,
+        method: str,
+        first: object,
+        tools: Sequence[Tool],
+        on_request: OnRequest | None,
+        **more: Any,
+    ) -> Result:
         if isinstance(box := self._sandbox, AsyncSandbox):
-            result: Result = await getattr(box, method)(first, tools, **more)
+
+            async def on_call(call: Call) -> None:
+                if on_request and call.tool == HTTP_TOOL:
+                    await on_request(call)
+
+            result: Result = await getattr(box, method)(first, tools, on_call=on_call, **more)
             return result
-        bridge = _Bridge()
+        bridge = _Bridge(on_request)
         bridged = [bridge.tool(tool) for tool in tools]
 
         def work() -> Result:
             call: Callable[..., Result] = getattr(box or _default_sandbox(), method)
-            return call(first, bridged, on_call=bridge.check, **more)
+            return call(first, bridged, on_call=bridge.on_call, **more)
 
         try:
             return await _in_new_thread(work)
@@ -92,8 +123,9 @@ class Runner:
 class _Bridge:
     """Brings the tool calls of a blocking `Sandbox` back to the event loop that is waiting."""
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, on_request: OnRequest | None) -> None:
+        self._loop, self._on_request = asyncio.get_running_loop(), on_request
+        self._notice: concurrent.futures.Future[None] | None = None  # Of the latest request.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
@@ -108,13 +140,22 @@ class _Bridge:
             needs_approval=self._on_loop(asks) if callable(asks) else asks,
         )
 
-    def check(self, *_: object) -> None:
-        """As a callback, this ends a run whose caller has been cancelled."""
+    def on_call(self, call: Call) -> None:
+        self.check()
+        if (on_request := self._on_request) and call.tool == HTTP_TOOL:
+            self._notice = asyncio.run_coroutine_threadsafe(on_request(call), self._loop)
+            self.check()  # `close` may have come too early to cancel it.
+            self._notice.result()
+
+    def check(self) -> None:
+        """In a callback, this ends a run whose caller has been cancelled."""
         if self._closed:
             raise concurrent.futures.CancelledError
 
     def close(self) -> None:
         self._closed = True
+        if self._notice:
+            self._notice.cancel()
         for task in self._tasks:
             task.cancel()
 

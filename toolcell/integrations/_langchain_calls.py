@@ -22,6 +22,7 @@ from langgraph.runtime import get_runtime
 from langgraph.types import Command, Interrupt
 
 from toolcell import Call, Defer, Tool, current_call
+from toolcell.integrations import _langchain_requests as requests
 from toolcell.integrations._code_mode import call_failed
 from toolcell.integrations._langchain_graph import GraphTask, InterruptScope
 from toolcell.integrations._langchain_store import ProgramStore, Record
@@ -39,6 +40,7 @@ class Dispatcher:
 
     `stage` is where it stopped, and `questions` the interrupts that have no answer yet.
     `in_subgraph` says whether a subgraph raised them. `answers` has those so far, by stage.
+    `is_request` marks a web request.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Dispatcher:
     ) -> None:
         self.error: Exception | None = None  # For the agent's caller, once the run has stopped.
         self.answered: set[str] = set()  # The calls that may start again.
+        self.denied: dict[str, str] = {}  # Rejected web requests, each with its message.
         self._task, self._state, self._store, self._record = task, state, store, record
         self._blocking = blocking
         self._reviewers = [m for m in task.after_model if isinstance(m, HumanInTheLoopMiddleware)]
@@ -64,6 +67,11 @@ class Dispatcher:
             return await self._call(call, tool, args)
 
         return program_tool(tool, function)
+
+    def ask_about(self, request: Call) -> None:
+        batch, question = requests.question(request, self._reviewers)
+        waiting = {"stage": batch or _TOOL_STAGE, "questions": [question], "is_request": True}
+        self._record.waiting[request.id] = waiting
 
     def interrupts(self) -> list[Interrupt]:
         return [interrupt for interrupt, _ in self._questions()]
@@ -78,7 +86,11 @@ class Dispatcher:
             shares = [answer] if stage == _TOOL_STAGE else _split(answer, interrupt.value)
             for call_id, share in zip(call_ids, shares, strict=True):
                 self.answered.add(call_id)
-                if (waiting := self._record.waiting[call_id])["in_subgraph"]:
+                if (waiting := self._record.waiting[call_id]).get("is_request"):
+                    decision = share if stage == _TOOL_STAGE else share["decisions"][0]
+                    if message := requests.denial(decision):
+                        self.denied[call_id] = message
+                elif waiting["in_subgraph"]:
                     self._subgraph_answers.setdefault(call_id, {})[interrupt.id] = share
                 else:
                     waiting["answers"].setdefault(stage, []).append(share)

@@ -5,6 +5,7 @@ or tells the model what was done. It never repeats a tool call that finished.
 """
 
 import base64
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
 from toolcell import Call, Result, RunError, ToolcellError
-from toolcell.integrations._code_mode import Runner, plots
+from toolcell.integrations._code_mode import HTTP_TOOL, Runner, plots
 from toolcell.integrations._langchain_calls import Dispatcher
 from toolcell.integrations._langchain_graph import GraphTask
 from toolcell.integrations._langchain_store import (
@@ -21,6 +22,12 @@ from toolcell.integrations._langchain_store import (
     decode_calls,
     encode_calls,
 )
+
+# A request may be sent before it is logged. So this is logged as running from before the program
+# starts, which keeps one that may have sent a request from being run again after a crash.
+_ANY_REQUEST = Call(HTTP_TOOL, None, "running", id="any-request")
+_STOPPED = "the agent stopped"
+_UNLISTED = ", and it may have sent web requests that are not listed, or are listed as waiting"
 
 
 class Program:
@@ -39,7 +46,8 @@ class Program:
             return outcome
         if any(call.status != "pending" for call in logged):
             calls = {call.id: call for call in (*decode_calls(record.calls), *logged)}
-            return await self._finish(record, _cut_off("the agent stopped", list(calls.values())))
+            cause = _STOPPED + _UNLISTED if calls.pop(_ANY_REQUEST.id, None) else _STOPPED
+            return await self._finish(record, _cut_off(cause, list(calls.values())))
         dispatcher = Dispatcher(
             self._task, self._state, self._store, record, blocking=self._blocking
         )
@@ -50,8 +58,17 @@ class Program:
                 raise ValueError(_still_paused(error, decode_calls(record.calls))) from None
             if not dispatcher.answered:
                 raise GraphInterrupt(dispatcher.interrupts())
-        result = await self._go_on(code, tools, variables, record, dispatcher)
+        await self._log_any_request("running")
+        try:
+            result = await self._go_on(code, tools, variables, record, dispatcher)
+        except ToolcellError:  # It raises this only if no call was made.
+            await self._log_any_request("pending")
+            raise
+        if not result.calls:
+            await self._log_any_request("pending")
         if result.status == "paused":
+            for request in (call for call in result.pending if call.tool == HTTP_TOOL):
+                dispatcher.ask_about(request)
             record.checkpoint, record.calls = result.checkpoint, encode_calls(result.calls)
             record.waiting = {call.id: record.waiting[call.id] for call in result.pending}
             await self._store.save(record)
@@ -77,9 +94,12 @@ class Program:
         while True:
             try:
                 if checkpoint is None:
-                    return await self._runner.run(code, offered, variables)
-                approve = [call.id for call in calls if call.id in dispatcher.answered]
-                return await self._runner.resume(checkpoint, offered, approve=approve)
+                    return await self._runner.run(code, offered, variables, self._log_request)
+                approved = dispatcher.answered - dispatcher.denied.keys()
+                approve = [call.id for call in calls if call.id in approved]
+                return await self._runner.resume(
+                    checkpoint, offered, self._log_request, approve=approve, deny=dispatcher.denied
+                )
             except ToolcellError as error:
                 calls = error.calls or calls
                 if not calls:
@@ -91,6 +111,14 @@ class Program:
                 if not (may_retry and error.checkpoint):
                     return _cut_off(str(error), calls)
                 checkpoint, may_retry = error.checkpoint, False
+
+    async def _log_any_request(self, status: str) -> None:
+        if self._runner.http:
+            await self._store.log(_ANY_REQUEST, status)
+
+    async def _log_request(self, call: Call) -> None:
+        with contextlib.suppress(Exception):  # `_ANY_REQUEST` covers one that is missing.
+            await self._store.log(call, call.status)
 
     async def _finish(self, record: Record, result: Result) -> dict[str, Any]:
         images, left_out = plots(result)

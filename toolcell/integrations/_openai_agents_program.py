@@ -35,7 +35,7 @@ from agents.tool_context import ToolContext
 from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 
 from toolcell import Call, Result, RunError, Tool, ToolcellError
-from toolcell.integrations._code_mode import Runner, call_failed, plots
+from toolcell.integrations._code_mode import HTTP_TOOL, Runner, call_failed, plots
 from toolcell.integrations._openai_agents_calls import (
     Dispatcher,
     LocalModel,
@@ -201,9 +201,9 @@ class _ProgramModel(LocalModel, RunHooks[Any]):
 class _ProgramAgent(Agent[Any]):
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[AgentTool]:
         """Return the stand-ins. `RunState.from_string` asks too, when no program is running."""
-        if pause := run_context.tool_input:
-            return [_stand_in(name) for name in pause["tools"]]
-        return [_stand_in(tool.name) for tool in _current.get().tools]
+        pause: Pause | None = run_context.tool_input
+        names = pause["tools"] if pause else [tool.name for tool in _current.get().tools]
+        return [_stand_in(name) for name in dict.fromkeys([*names, HTTP_TOOL])]
 
 
 def program_tool() -> FunctionTool:

@@ -62,6 +62,10 @@ class CallDispatcher:
 
         return call_tool
 
+    async def note_request(self, call: Call) -> None:
+        if call.status != "pending":
+            self.made[call.id] = call
+
     def report(self, error: BaseException) -> str:
         """Return what to tell the model about a program that was stopped from outside."""
         cause = RunError("The program was stopped", str(error) or type(error).__name__)

@@ -27,6 +27,7 @@ from pydantic_ai.messages import (
 )
 
 from toolcell import Call
+from toolcell.integrations._code_mode import HTTP_TOOL
 
 _SERVER_ONLY = "__pydantic_ai__"
 _SAVED = "toolcell_saved"  # A `Saved` as JSON text, whose keys no database can reorder.
@@ -36,6 +37,7 @@ _ASKED = "toolcell_asked"  # On the request before a turn of "asks": its calls, 
 _REPORTS = "toolcell_reports"  # By call id: what a program had done when the agent's run ended.
 _EDITS = "toolcell_edits"  # By call id: a note that it was approved with other arguments.
 _ERROR_TYPES = "toolcell_error_types"  # By call id: the class of what an approved call raised.
+_APPROVALS = "toolcell_approvals"  # Its keys are the ids of the web requests that were approved.
 _MAX_OUTCOME_CHARS = 200
 
 Turn = Literal["asks", "resumes"]
@@ -48,6 +50,7 @@ class Waiting(msgspec.Struct, frozen=True):
     args: dict[str, Any]
     kind: Literal["approval", "external", "question"]
     metadata: dict[str, Any] | None
+    is_request: bool = False  # A web request, which the program makes and the agent does not.
 
 
 class Pause(msgspec.Struct, frozen=True):
@@ -145,6 +148,15 @@ def error_type(messages: Sequence[ModelMessage], call_id: str) -> str:
     return next(filter(None, names), "")
 
 
+def save_approval(ctx: RunContext[Any]) -> None:
+    """A successful result would not show one, since a hook can give that in a tool's place."""
+    _save_for_call(ctx, _APPROVALS, ctx.tool_call_id, "")
+
+
+def is_approved(messages: Sequence[ModelMessage], call_id: str) -> bool:
+    return any(call_id in _entries(it).get(_APPROVALS, ()) for it in messages)
+
+
 def new_turn(
     turn: Turn, calls: Sequence[ToolCallPart], after: ModelResponse, pause: Pause
 ) -> ModelResponse:
@@ -173,7 +185,7 @@ def for_model(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
         if isinstance(stored, ModelResponse) and not turn_of(stored):
             edits = {}
         edits |= entries.get(_EDITS, {})
-        if private := entries.keys() & {_SAVED, _ASKED, _REPORTS, _EDITS, _ERROR_TYPES}:
+        if private := entries.keys() & {_SAVED, _ASKED, _REPORTS, _EDITS, _ERROR_TYPES, _APPROVALS}:
             message = replace(stored, metadata=_metadata(stored, dict.fromkeys(private)))
         if isinstance(message, ModelRequest):
             request = _with_reports(message, reports) if reports else message
@@ -187,7 +199,17 @@ def for_model(messages: Sequence[ModelMessage]) -> list[ModelMessage]:
         hidden = message if _has_call(last_response(shown), entries.get(_PROGRAM)) else None
         if not hidden:
             shown.append(message)
-    return shown
+    return [_with_valid_names(message) for message in shown]
+
+
+def _with_valid_names(message: Any) -> Any:
+    """Providers refuse a dot in a tool's name, even in an earlier turn."""
+    parts = list(message.parts)
+    for index, part in enumerate(parts):
+        if isinstance(part, ToolCallPart | ToolReturnPart) and HTTP_TOOL in part.tool_name:
+            parts[index] = replace(part, tool_name=part.tool_name.replace(".", "_"))
+            message = replace(message, parts=parts)
+    return message
 
 
 def _has_call(response: ModelResponse | None, call_id: str | None) -> bool:

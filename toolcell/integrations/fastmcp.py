@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from toolcell import AsyncSandbox, Result, Tool
-from toolcell.integrations import _png, _png_scaling
+from toolcell import AsyncSandbox, Http, Result, Tool
+from toolcell.integrations import _http, _png, _png_scaling
 from toolcell.integrations._extras import needs_extra
 
 with needs_extra("fastmcp"):
@@ -27,6 +27,11 @@ _MAX_ANSWER_ITEMS = 10_000_000
 _MAX_EXACT_CHARS = 20_000  # Longer output is folded and cut.
 _CONTAINER_ITEMS = 4  # A list or a dict costs it as much as this many more items.
 _MAX_IMAGE_BYTES = 700_000  # As base64, under the 1 MB that Claude Desktop accepts in a result.
+_ABOUT_EXECUTE = (
+    "Run Python code in a sandbox, and get back what it returns or else what it prints. Do as much "
+    "as you can in one piece of code. It can await `call_tool(tool_name, params)`, "
+    "`read_resource(uri)` and `get_prompt(name, arguments)`."
+)
 
 
 class ToolcellProvider:
@@ -36,6 +41,7 @@ class ToolcellProvider:
         self,
         sandbox: AsyncSandbox | None = None,
         *,
+        http: Http | None = None,
         max_image_pixels: int = _png.MAX_PIXELS,
         max_answer_items: int = _MAX_ANSWER_ITEMS,
         max_image_bytes: int = _MAX_IMAGE_BYTES,
@@ -45,11 +51,18 @@ class ToolcellProvider:
         `max_image_pixels` limits the plots of one program, which the client has to decode.
         They are scaled to fit in `max_image_bytes` together.
         `max_answer_items` limits the items of all the lists and dicts in its value.
+        With `http`, also pass `execute_description=provider.execute_description` to `CodeMode`.
         """
+        self._http = _http.without_approvals(http, "FastMCP's code mode")
         self._max_image_pixels, self._max_answer_items = max_image_pixels, max_answer_items
         self._max_image_bytes = max_image_bytes
         self._sandbox = sandbox or AsyncSandbox.local()
         self._state_with_alias: bytes | None = None
+
+    @property
+    def execute_description(self) -> str:
+        """It says what programs may reach, which a provider cannot add to `CodeMode`'s own."""
+        return f"{_ABOUT_EXECUTE} {_http.about_network(self._http)}"
 
     async def run(
         self,
@@ -69,7 +82,9 @@ class ToolcellProvider:
                 first = await self._sandbox.run(f"call_tool = {_ALIAS}", tools, keep_state=True)
                 self._state_with_alias = _raise_if_failed(first).state
             state = self._state_with_alias
-        result = _raise_if_failed(await self._sandbox.run(code, tools, inputs=inputs, state=state))
+        result = _raise_if_failed(
+            await self._sandbox.run(code, tools, inputs=inputs, state=state, http=self._http)
+        )
         answer = await asyncio.to_thread(_answer, result, self._max_answer_items)
         if not result.images:
             return answer

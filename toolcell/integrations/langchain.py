@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, NotRequired, TypeVar, Unpack
 
 from toolcell import AsyncSandbox, Sandbox
-from toolcell.integrations._code_mode import CodeModeOptions, Runner
+from toolcell.integrations._code_mode import HTTP_TOOL, CodeModeOptions, Runner
 from toolcell.integrations._extras import needs_extra
 
 with needs_extra("langchain"):
@@ -93,8 +93,8 @@ class ToolcellMiddleware(AgentMiddleware[_State, Any, Any]):
         is all that can. `top_level_only` lists middleware whose `after_model` or `wrap_model_call`
         need not apply to a program's calls: any other that would miss them is an error.
 
-        `options` are the limits, `policy`, `tool_style` and `check` of each program's run, and the
-        `max_chars` of the description.
+        `options` are the limits, `policy`, `tool_style`, `check` and `http` of each program's run,
+        and the `max_chars` of the description.
         """
         if isinstance(tools, str):
             raise TypeError(f"tools must be a list of names or a predicate, as in [{tools!r}]")
@@ -171,6 +171,11 @@ class ToolcellMiddleware(AgentMiddleware[_State, Any, Any]):
                     f"{other.name}.after_model would not see the tool calls that programs make. "
                     "Check them in wrap_tool_call, or if it need not see them, pass that "
                     "middleware in ToolcellMiddleware(top_level_only=[...])"
+                )
+            if HTTP_TOOL in getattr(other, "interrupt_on", ()) or _limited_tool(other) == HTTP_TOOL:
+                raise ValueError(
+                    f"{other.name} names {HTTP_TOOL}, but no middleware sees a program's web "
+                    "requests. Use Http(needs_approval=...), or the option tool_calls"
                 )
         for other in filter(may_guard, middleware_behind(handler)):
             raise ValueError(

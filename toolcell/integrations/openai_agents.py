@@ -80,8 +80,8 @@ def code_mode(
     `hooks` are told of the calls that programs make, since the framework does not let a tool reach
     the hooks that `Runner.run` was given. `store` holds variables between a conversation's turns.
 
-    `options` are the limits, `policy`, `tool_style` and `check` of each program's run, and the
-    `max_chars` of the description.
+    `options` are the limits, `policy`, `tool_style`, `check` and `http` of each program's run,
+    and the `max_chars` of the description.
     """
     tools = list(tools)
     if any(tool.name == TOOL_NAME for tool in tools):

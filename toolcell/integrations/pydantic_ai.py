@@ -10,11 +10,17 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from toolcell import AsyncSandbox, Result, Sandbox, ToolcellError
-from toolcell.integrations._code_mode import CodeModeOptions, Runner, plots
+from toolcell.integrations._code_mode import HTTP_TOOL, CodeModeOptions, Runner, plots
 from toolcell.integrations._extras import needs_extra
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import FunctionToolset, RunContext, exceptions
+    from pydantic_ai import (
+        AbstractToolset,
+        CombinedToolset,
+        FunctionToolset,
+        RunContext,
+        exceptions,
+    )
     from pydantic_ai.capabilities import (
         AbstractCapability,
         CapabilityOrdering,
@@ -27,6 +33,7 @@ with needs_extra("pydantic-ai"):
     from pydantic_ai.tools import AgentDepsT, ToolDefinition, ToolSelector, matches_tool_selector
 
     from toolcell.integrations import _pydantic_ai_history as history
+    from toolcell.integrations import _pydantic_ai_requests as requests
     from toolcell.integrations._pydantic_ai_calls import (
         CallDispatcher,
         ends_run,
@@ -69,8 +76,8 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
         `tools` chooses which tools move into the sandbox: a list of names, or a function of the
         `RunContext` and a `ToolDefinition`. The model calls the others itself.
 
-        `options` are the limits, `policy`, `tool_style` and `check` of each program's run, and the
-        `max_chars` of the description.
+        `options` are the limits, `policy`, `tool_style`, `check` and `http` of each program's run,
+        and the `max_chars` of the description.
         """
         super().__init__()
         self._runner, self._selector = Runner(sandbox, options), tools
@@ -83,29 +90,30 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
         """Outermost, so that no other capability takes one of our turns for a model's."""
         return CapabilityOrdering(position="outermost", wraps=[Instrumentation])
 
-    def get_toolset(self) -> FunctionToolset[AgentDepsT]:
+    def get_toolset(self) -> AbstractToolset[AgentDepsT]:
         async def run_python(ctx: RunContext[AgentDepsT], code: str) -> object:
             return await self._run_python(ctx, code)
 
         toolset = FunctionToolset[AgentDepsT](id=_TOOLSET_ID)
         # Sequential, so that each program in a response has the variables of the one before.
         toolset.add_function(run_python, takes_ctx=True, sequential=True)
-        return toolset
+        return CombinedToolset([toolset, requests.toolset()]) if self._runner.http else toolset
 
     async def prepare_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         """Show the model `run_python` in place of the tools, and none of our turns."""
         parameters = request_context.model_request_parameters
-        if any(it.toolset_id == _TOOLSET_ID for it in parameters.function_tools):
+        shown = [it for it in parameters.function_tools if it.toolset_id != requests.TOOLSET_ID]
+        if any(it.toolset_id == _TOOLSET_ID for it in shown):
             moved = await self._moved_tools(ctx)
             described = await self._describe(ctx, moved)
             shown = [
                 replace(it, **described) if it.toolset_id == _TOOLSET_ID else it
-                for it in parameters.function_tools
+                for it in shown
                 if it.name not in moved
             ]
-            request_context.model_request_parameters = replace(parameters, function_tools=shown)
+        request_context.model_request_parameters = replace(parameters, function_tools=shown)
         request_context.messages = history.for_model(request_context.messages)
         return request_context
 
@@ -151,7 +159,7 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
             if waiting.kind == "approval":
                 raise exceptions.ApprovalRequired(waiting.metadata)
             raise exceptions.CallDeferred(waiting.metadata, kind=waiting.kind)
-        if call.args_as_dict() != waiting.args:
+        if call.args_as_dict() != waiting.args and not waiting.is_request:
             history.save_edit(ctx, waiting, call)
         try:
             return await handler(args)
@@ -203,7 +211,7 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
             moved = await self._moved_tools(ctx)
             schemas = {name: it.parameters_json_schema for name, it in moved.items()}
 
-        results, denials, failures = _decisions(ctx, pause.waiting if pause else {})
+        decisions, failures = _decisions(ctx, pause.waiting if pause else {})
         calls = CallDispatcher(ctx, failures)
         known = ctx.tools
         tools = [
@@ -213,10 +221,10 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
         try:
             if pause:
                 result = await self._runner.resume(
-                    pause.checkpoint, tools, results=results, deny=denials, approve=list(failures)
+                    pause.checkpoint, tools, calls.note_request, **decisions
                 )
             else:
-                result = await self._runner.run(code, tools, saved.state)
+                result = await self._runner.run(code, tools, saved.state, calls.note_request)
             if calls.fatal:
                 raise calls.fatal
         except BaseException as error:
@@ -228,6 +236,9 @@ class ToolcellCodeMode(AbstractCapability[AgentDepsT]):
                 raise calls.fatal from error
             raise
 
+        calls.waiting |= {
+            it.id: requests.waiting(ctx, it) for it in result.pending if it.tool == HTTP_TOOL
+        }
         waiting = {it.id: calls.waiting[it.id] for it in result.pending if it.id in calls.waiting}
         if result.status == "paused" and result.checkpoint and waiting:
             pause = history.Pause(ctx.tool_call_id or "", result.checkpoint, schemas, waiting)
@@ -243,7 +254,7 @@ def _can_move(tool: ToolDefinition) -> bool:
     """Leave out the tools that pydantic-ai, a provider or a client must see the model call."""
     return (
         tool.kind in ("function", "unapproved")
-        and tool.toolset_id != _TOOLSET_ID
+        and tool.toolset_id not in (_TOOLSET_ID, requests.TOOLSET_ID)
         and not (tool.tool_kind or tool.defer_loading or tool.unless_native or tool.with_native)
     )
 
@@ -267,19 +278,25 @@ def _next_turn(ctx: RunContext[Any], pause: history.Pause) -> ModelResponse | No
 
 def _decisions(
     ctx: RunContext[Any], waiting: Mapping[str, history.Waiting]
-) -> tuple[dict[str, object], dict[str, str], dict[str, str]]:
-    """Return, by call id, the results, the denials and the errors of approved calls."""
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the arguments for `resume`, and by call id the errors of approved calls."""
+    to_send: list[str] = []
     results: dict[str, object] = {}
     denials: dict[str, str] = {}
     failures: dict[str, str] = {}
     for id, part in history.outcomes(ctx.messages, waiting).items():
-        if part.outcome == "success":
+        if waiting[id].is_request:
+            if part.outcome == "success" and history.is_approved(ctx.messages, id):
+                to_send.append(id)
+            else:
+                denials[id] = part.model_response_str(wrap_if_error=False)
+        elif part.outcome == "success":
             results[id] = part.content
         elif part.outcome in ("failed", "retried") and waiting[id].kind == "approval":
             failures[id] = part.model_response_str(wrap_if_error=False)
         else:
             denials[id] = part.model_response_str(wrap_if_error=False)
-    return results, denials, failures
+    return {"results": results, "deny": denials, "approve": [*failures, *to_send]}, failures
 
 
 def _for_model(result: Result, calls: CallDispatcher) -> object:

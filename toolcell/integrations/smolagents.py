@@ -20,8 +20,8 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
-from toolcell import Result, Sandbox, Tool, ToolcellError
-from toolcell.integrations import _png, _smolagents_guest
+from toolcell import Http, Result, Sandbox, Tool, ToolcellError
+from toolcell.integrations import _http, _png, _smolagents_guest
 from toolcell.integrations._conversation import Conversation, blocking
 from toolcell.integrations._extras import needs_extra
 from toolcell.integrations._smolagents_inputs import inputs, keywords, may_carry_images, schema
@@ -58,12 +58,18 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
     """Pass it as `CodeAgent(executor=ToolcellExecutor())`. Each agent needs one of its own."""
 
     def __init__(
-        self, sandbox: Sandbox | None = None, *, max_image_pixels: int = _png.MAX_PIXELS
+        self,
+        sandbox: Sandbox | None = None,
+        *,
+        http: Http | None = None,
+        max_image_pixels: int = _png.MAX_PIXELS,
     ) -> None:
         """Without `sandbox`, start a local one, which `cleanup` stops.
 
         `max_image_pixels` limits the images from the model's code that this process holds at once.
+        With `http`, also pass `instructions=executor.instructions` to the agent.
         """
+        self._http = _http.without_approvals(http, "smolagents")
         self._max_image_pixels = max_image_pixels
         self._images = ImageBudget(max_image_pixels)
         self.state = {"_print_outputs": ""}  # Where the agent looks for logs after an error.
@@ -78,6 +84,12 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
         self._answers: list[object] = []
         self._unshown_logs = ""  # From our own code's steps, for the model's next.
         self._running = False
+
+    @property
+    def instructions(self) -> str:
+        """What the code may reach. An executor cannot add that to the agent's prompt itself."""
+        about = _http.about_network(self._http)
+        return f"{about} Those modules are authorized too." if self._http else about
 
     def send_tools(self, tools: dict[str, Any]) -> None:
         """Offer the agent's tools and managed agents as functions."""
@@ -156,7 +168,8 @@ class ToolcellExecutor(PythonExecutor):  # type: ignore[misc]
             )
 
     def _run(self, code: str, inputs: dict[str, object] | None = None) -> Result:
-        return blocking(self._conversation.run(code, self._tools, inputs=inputs, tool_style="sync"))
+        options: dict[str, Any] = {"inputs": inputs, "tool_style": "sync", "http": self._http}
+        return blocking(self._conversation.run(code, self._tools, **options))
 
     def _run_setup(self, code: str, inputs: dict[str, object] | None = None) -> Result:
         """Run our own code apart from any step, so that a step's line numbers stay the model's."""

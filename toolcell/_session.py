@@ -44,8 +44,8 @@ class _SessionBase:
         self, checkpoint: bytes, tools: Tools | None, decisions: Decisions, options: ResumeOptions
     ) -> PreparedRun:
         tools = self._session.jobs.tools if tools is None else tools
-        options = self._session.jobs.resume_options(options)
-        return pausing.restore(checkpoint, tools, decisions, options, self._core.settings.redactor)
+        redactor, http = self._core.settings.redactor, self._session.jobs.options.get("http")
+        return pausing.restore(checkpoint, tools, decisions, options, redactor, http)
 
     def _definition(
         self, tools: Tools | None, info: dict[str, Any], max_chars: int | None, options: Options

@@ -151,6 +151,22 @@ def test_session_has_http_in_its_setup_its_steps_and_their_resumes(box, web, pla
     ]  # A new process has its setup.
 
 
+def test_sessions_rules_never_stand_in_for_those_of_a_paused_step(box, web):
+    narrow = Http([f"POST {web.url}"], needs_approval=True, ssl=web.ca_file)
+    with box.session(
+        setup=f"url = {web.url!r}\n{FETCH}fetch('HEAD')", http=guarded(web)
+    ) as session:
+        result = session.run("fetch('POST'), fetch('POST'), fetch('DELETE')", http=narrow)
+        for _ in range(2):
+            approve = [result.pending[0].id]
+            with pytest.raises(ToolcellError, match="had `http`"):
+                session.resume(result.checkpoint, approve=approve)
+            result = session.resume(result.checkpoint, approve=approve, http=narrow)
+    assert "no rule for DELETE" in result.value[2]
+    sent = [(seen.method, seen.all("x-key")) for seen in web.requests]
+    assert sent == [("HEAD", [KEY]), *[("HEAD", [KEY]), ("POST", [])] * 2]
+
+
 def test_step_may_have_http_where_its_session_has_none(box, web):
     with box.session(setup=f"url = {web.url!r}\n{FETCH}") as session:
         assert session.run("fetch('PUT')", http=guarded(web)).calls[0].status == "succeeded"

@@ -18,6 +18,8 @@ from tests.jail import canaries
 from tests.jail.attempts import SOCKETS
 from toolcell import Http
 
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+
 
 @pytest.fixture
 def server(servers):
@@ -64,6 +66,11 @@ def test_requests_that_could_pass_a_rule_or_leak_a_key_are_never_sent(box, web, 
         *({"url": f"{web.url}/?{it}=DELETE"} for it in ("_method", "a=b&%5Fmethod", "a;.METHOD")),
         {"method": "POST", "body": "a=b&_method=DELETE"},
         {"method": "POST", "body": "api.key=mine"},
+        {"method": "POST", "body": "[_method]=DELETE", "headers": {"Content_Type": "a/b"}},
+        {"method": "PUT", "body": f"{'a' * 65530}&{'+' * 9000}_method=DELETE", "headers": FORM},
+        {"method": "PUT", "body": f"{'a' * 65530}&%5Bapi_key%5D=mine", "headers": FORM},
+        {"method": "PUT", "body": "a", "headers": FORM | {"Content-Encoding": "gzip"}},
+        {"url": f"{web.url}/{'é' * 20_000}"},
         {"url": web.url.replace("://", "://me:pass@")},
         {"url": f"{web.url}/{'a' * 70_000}"},
         {"body": "a", "body_base64": "YQ=="},
@@ -100,6 +107,30 @@ def test_credentials_go_only_where_their_rule_matches_and_the_narrowest_wins(box
     found = [seen.all("x-key") for seen in web.requests + plain_web.requests]
     assert found == [["wide"], ["narrow"], [], [], [], [], []]
     assert web.requests[-1].all("range") == ["bytes=0-1"]
+
+
+def test_odd_path_cannot_keep_the_key_and_shed_a_narrower_rules_header(box, web):
+    headers = {web.url: {"X-Key": KEY}, f"{web.url}/v1/orders": {"X-Tenant": "acme"}}
+    http = Http([web.url], headers=headers, ssl=web.ca_file)
+    paths = ["/v1//orders", "/v1/Orders", "/v1/a/..%2Forders", "/v1/orders", "/v1/users"]
+    send_all(box, http, *(web.url + path for path in paths))
+    assert [seen.all("x-tenant") for seen in web.requests] == [["acme"], []]
+
+
+def test_data_that_only_looks_like_a_parameter_is_sent(box, web, http):
+    requests = [
+        {"method": "POST", "body": "id;api_key;value"},
+        {"method": "PUT", "body": "api_key=a"},
+        {"method": "POST", "body": "api_key=a", "headers": {"Content-Type": "text/plain"}},
+        {"method": "POST", "body": "filter[api_key]=a&b=api_key&payment_method=c", "headers": FORM},
+    ]
+    send_all(box, http, *({"url": web.url} | request for request in requests))
+    assert [seen.body.decode() for seen in web.requests] == [it["body"] for it in requests]
+
+
+def test_head_cannot_measure_a_compressed_response_that_may_hold_the_key(box, web, http):
+    send(box, http, web.url, method="HEAD", headers={"Accept-Encoding": "gzip"})
+    assert web.requests[0].all("accept-encoding") == ["identity"]
 
 
 def test_redirect_is_returned_and_no_cookie_is_kept(box, web, plain_web, http):
@@ -195,11 +226,14 @@ def test_each_secret_part_is_hidden_and_public_values_are_not(server, web):
     headers = {"Authorization": f"Basic {basic}", "Cookie": "sid=0123456789; theme=dark"}
     headers |= {"X-Token": "t0k", "X-Partner": "unnamed-secret", "Accept": "application/json"}
     headers |= {"X-GitHub-Api-Version": "2022-11-28"}
-    params = {"units": "metric", "appid": "é+/ =1", "keyword": "rain"}
-    http = Http([web.url], headers={web.url: headers}, params={web.url: params}, ssl=web.ca_file)
+    params = {"mode": "metric", "appid": "é+/ =1", "keyword": "rain", "sort_key": "id"}
+    params |= {"units": "imperial", "Account": "12345678", "app": "Support bot"}
+    added = {"headers": {web.url: headers}, "params": {web.url: params}}
+    http = Http([web.url], **added, public=["account"], ssl=web.ca_file)
     hidden = [basic, "pass/word", "pass\\/word", "0123456789", "t0k", "unnamed-secret", "é+/ =1"]
     hidden += [quote("é+/ =1"), json.dumps("é+/ =1")[1:-1], "of-the-sandbox"]
     public = ["me@api.test", "dark", "application/json", "2022-11-28", "metric", "rain"]
+    public += ["width", "imperial", "12345678", "robots"]
     web.routes["/"] = lambda handler: handler.reply("\n".join(hidden + public))
     with toolcell.Sandbox(server.url, token=TOKEN, secrets=["of-the-sandbox"]) as box:
         lines = send(box, http, web.url)["body"].split("\n")

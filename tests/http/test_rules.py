@@ -78,6 +78,7 @@ def test_rule_for_approval_covers_whatever_a_server_could_take_for_it():
     rule = rules.parse("POST api.test/v1/refunds")
     covered = ["v1/refunds/1", "/v1//refunds", "V1/Refunds", "v1/%72efunds", "v1%2Frefunds"]
     covered += ["v1;a/refunds;b", "v1/refunds.json", "v1/a/..%2Frefunds", "v1\\refunds"]
+    covered += ["v1;a%2Fb/refunds", "v1;a\\b/refunds", "v1/refunds%00", "v1/\uff52efunds"]
     others = ["v1", "v1/refunds2", "v1/orders/refunds"]
     found = [
         path
@@ -86,6 +87,7 @@ def test_rule_for_approval_covers_whatever_a_server_could_take_for_it():
     ]
     assert found == covered
     assert not rule.may_match("GET", urls.parse("https://api.test/v1/refunds"))
+    assert rules.parse("GET api.test").may_match("HEAD", urls.parse("https://api.test"))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +122,7 @@ def test_rule_for_approval_covers_whatever_a_server_could_take_for_it():
         ({"headers": {"api.test": {"X-Key": f"{KEY}\r\nA: b"}}}, "a line break"),
         ({"headers": {"api.test": {f"X-Key: {KEY}": "a"}}}, "a name that cannot be sent"),
         ({"headers": {"api.test": {"Host": "a"}}}, "Host cannot be set"),
+        ({"public": [KEY]}, "public: must list names"),
         ({"private": ["other.test"]}, "no rule in `allow` is for other.test"),
         ({"private": [V1]}, "must be a host"),
         ({"needs_approval": ["DELETE api.test"]}, "matches nothing"),

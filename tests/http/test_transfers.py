@@ -8,12 +8,13 @@ import threading
 import tracemalloc
 import zlib
 
+import httpcore
 import pytest
 
 from tests.harness import until
 from tests.http.direct import ASK, send, send_all
 from toolcell import Http
-from toolcell._http import transfer
+from toolcell._http import connections, transfer
 from toolcell._shared.limits import MB
 
 
@@ -52,6 +53,39 @@ def test_only_a_safe_request_is_repeated_if_a_kept_connection_closes(
     web.routes["/"] = lambda it: it.raw(b"") if len(web.requests) == 2 else it.reply()
     _, answer = send_all(box, http, web.url, {"method": method, "url": web.url})
     assert (answer.get("status"), len(web.requests) - 1) == (outcome, sent)
+
+
+def test_request_that_got_a_bad_answer_is_not_repeated(box, web, http):
+    web.routes["/bad"] = lambda handler: handler.raw(b"HTTP/1.1 200 OK\r\nno colon\r\n\r\n")
+    assert send_all(box, http, web.url, f"{web.url}/bad")[1]["error"] == "ProtocolError"
+    assert len(web.requests) == 2
+
+
+def test_request_whose_answer_is_cut_off_is_known_to_have_been_made(box, web, http):
+    web.routes["/"] = lambda it: it.raw(b"HTTP/1.1 201 Created\r\nContent-Length: 9\r\n\r\na")
+    [call] = box.run(f"{ASK}ask({{'method': 'POST', 'url': '{web.url}'}})", http=http).calls
+    assert call.status == "succeeded"
+    assert "no complete response" in call.error
+
+
+def test_bytes_beyond_a_response_never_answer_the_next_request(box, web, http):
+    response = b"HTTP/1.1 %d OK\r\nContent-Length: 0\r\n\r\n"
+    web.routes["/twice"] = lambda handler: handler.wfile.write(response % 200 + response % 418)
+    assert [it["status"] for it in send_all(box, http, f"{web.url}/twice", web.url)] == [200, 200]
+
+
+def test_silent_address_leaves_time_for_the_next(box, web, network, monkeypatch):
+    def connect(address, port, timeout_s):
+        timeouts.append(timeout_s)
+        if address == "::1":
+            raise httpcore.ConnectTimeout
+        return recorded(address, port, timeout_s)
+
+    timeouts, recorded, url = [], connections.connect, f"https://localhost:{web.port}"
+    monkeypatch.setattr(connections, "connect", connect)
+    network.names["localhost"] = ["::1", "127.0.0.1"]
+    assert send(box, Http([url], ssl=web.ca_file, timeout_s=60), url)["status"] == 200
+    assert timeouts == [30, 30]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

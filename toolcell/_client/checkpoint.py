@@ -44,6 +44,7 @@ class Program(Struct, omit_defaults=True):
     code: str
     options: dict[str, Any] = {}
     http: bool = False
+    own_http: bool = False  # It is a step, whose `http` was not its session's.
 
 
 class Manifest(Struct, omit_defaults=True):

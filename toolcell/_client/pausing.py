@@ -16,6 +16,7 @@ from toolcell._client.options import Options, ResumeOptions
 from toolcell._client.request import PreparedRun, StepOrigin
 from toolcell._client.workers import in_thread
 from toolcell._errors import ToolcellError, bad_request
+from toolcell._http.options import Http
 from toolcell._result import Result, RunError
 from toolcell._shared.fitting import clip, short_list
 from toolcell._shared.limits import LIMIT_NAMES
@@ -28,7 +29,12 @@ _MAX_CAUSE_CHARS = 500
 
 
 def restore(
-    data: bytes, tools: Tools, decisions: Decisions, options: ResumeOptions, redactor: Redactor
+    data: bytes,
+    tools: Tools,
+    decisions: Decisions,
+    options: ResumeOptions,
+    redactor: Redactor,
+    session_http: Http | None = None,
 ) -> PreparedRun:
     """Return the next attempt at a checkpoint's run. This can be slow."""
     if unknown := options.keys() - ResumeOptions.__optional_keys__:
@@ -37,28 +43,35 @@ def restore(
     manifest, blobs = stored.manifest, stored.blobs
     offered = tools_by_name(tools)
     _check_tools(manifest.tools, _digests(offered))
-    if any(it and it.http for it in (manifest.program, manifest.setup)) and not options.get("http"):
-        raise bad_request(
-            "the checkpoint's run had `http`, which it does not hold: pass that again"
-        )
     journal = Journal(manifest.run_key, manifest.calls)
     journal.record(blobs.get("recording", b""))
     journal.streamed = manifest.streamed
     journal.decide(decisions, redactor)
 
-    def job(program: Program, prefix: str, changes: Mapping[str, object]) -> PreparedRun:
+    def job(
+        program: Program, prefix: str, changes: Mapping[str, object], http: Http | None
+    ) -> PreparedRun:
+        if program.http and not http:
+            raise bad_request(
+                "the checkpoint's run had `http`, which it does not hold: pass it again"
+            )
         kept = {name: value for name, value in program.options.items() if name in _KEPT_OPTIONS}
         given = {name: value for name, value in changes.items() if value is not None}
-        given["http"] = options.get("http") if program.http else None
+        given["http"] = http if program.http else None
         made = PreparedRun(program.code, offered.values(), cast(Options, kept | given))
         made.preload(blobs.get(f"{prefix}inputs", b""), blobs.get(f"{prefix}files", b""))
         made.journal, made.is_pausable = None, True
         return made
 
-    run = job(manifest.program, "", options)
+    # The session's rules must not stand in for a step's own, which may have been narrower.
+    http, has_own_http = options.get("http"), manifest.program.own_http
+    run = job(manifest.program, "", options, http or (None if has_own_http else session_http))
+    run.has_own_http = has_own_http or bool(
+        session_http and run.http and http not in (None, session_http)
+    )
     run.journal, run.stdin = journal, blobs.get("stdin", b"")
     if manifest.setup:
-        setup = job(manifest.setup, "setup-", {})
+        setup = job(manifest.setup, "setup-", {}, session_http or http)
         run.origin = StepOrigin(setup, blobs.get("state"), manifest.state_dropped)
     else:
         run.state = blobs.get("state")
@@ -169,7 +182,7 @@ def _pack(run: PreparedRun) -> bytes:
 def _program(run: PreparedRun) -> Program:
     options: Mapping[str, Any] = run.options
     kept = {name: options[name] for name in _KEPT_OPTIONS if options.get(name) is not None}
-    return Program(run.code, kept, http=bool(run.http))
+    return Program(run.code, kept, bool(run.http), run.has_own_http)
 
 
 def _digests(tools: Mapping[str, Tool]) -> dict[str, str]:

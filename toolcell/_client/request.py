@@ -47,6 +47,7 @@ class PreparedRun:
         self.owner: object = None  # Stands for its session, if it has one.
         self.tools = tools_by_name(tools)
         self.http = options.get("http")
+        self.has_own_http = False  # It is a step, and `http` is not its session's.
         if self.http and HTTP_TOOL in self.tools:
             raise bad_request(f"a tool cannot be named {HTTP_TOOL} in a run that has `http`")
         self.state = options.get("state")

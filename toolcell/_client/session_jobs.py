@@ -31,10 +31,6 @@ class SessionJobs:
         merged = self.options | _without(options)
         return cast(Options, {name: merged.get(name) for name in CALLBACKS if merged.get(name)})
 
-    def resume_options(self, options: ResumeOptions) -> ResumeOptions:
-        """A checkpoint has its step's limits, but holds no credentials."""
-        return options | {"http": options.get("http") or self.options.get("http")}
-
     def step_options(self, options: Options) -> Options:
         return self.options | _without(options)
 
@@ -63,6 +59,7 @@ class SessionJobs:
             raise bad_request("a step cannot take state: pass it to `session`")
         job = PreparedRun(code, self.tools if tools is None else tools, self.step_options(options))
         job.owner = self
+        job.has_own_http = job.http is not self.options.get("http")
         # The process may keep what this step is allowed, and so saving and loading need as much.
         wanted_mb, own_mb = options.get("memory_mb"), self._limits.get("memory_mb")
         if own_mb and isinstance(wanted_mb, int) and wanted_mb > own_mb:

@@ -26,6 +26,7 @@ from toolcell._shared import forks
 
 _MAX_IDLE = 64
 _KEEP_ALIVE_S = 5
+_ADDRESSES_IN_TIME = 4
 _WRITE_BYTES = 2**18  # httpcore copies the rest of a buffer after each partial write.
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -122,7 +123,10 @@ class Connections:
 
     def _open(self, origin: Origin, timeout_s: float, transfer: Transfer) -> _Connection:
         failure = RequestError("ResolveError", f"{origin.host} has no address.")
-        for address in self._checked_addresses(origin):
+        found = self._checked_addresses(origin)
+        # One address that is silent, as with a broken route for IPv6, must leave time for the next.
+        timeout_s = min(timeout_s, self._timeout_s / max(1, min(len(found), _ADDRESSES_IN_TIME)))
+        for address in found:
             transfer.check_running()
             try:
                 stream = connect(address, origin.port, timeout_s)
@@ -155,8 +159,11 @@ class Connections:
             raise
         finally:
             _is_ours.reset(token)
-        if connection.http.is_idle():
+        # What a server has sent beyond its response would be taken for the next one, another run's.
+        if connection.http.is_idle() and not connection.http._h11_state.trailing_data[0]:
             self._give_back(connection)
+        else:
+            connection.http.close()
         return received
 
 
@@ -178,12 +185,14 @@ def _round_trip(
         body = _read_body(response, method, transfer)
     except httpcore.TimeoutException:
         message = f"{origin.authority} was silent for {timeout_s:g} s, so the request timed out."
-        raise RequestError("ReadTimeout", message) from None
+        raise RequestError("ReadTimeout", message, was_answered=bool(response)) from None
     except (httpcore.NetworkError, httpcore.ProtocolError) as error:
         # h11 quotes the line that it could not parse, which may be cut off in a secret.
         cause = str(error).partition(": ")[0]
         message = f"{origin.authority} gave no complete response: {cause}"
-        raise (RequestError if response else _NoAnswerError)("ProtocolError", message) from None
+        if not response and (isinstance(error, httpcore.NetworkError) or "disconnected" in cause):
+            raise _NoAnswerError("ProtocolError", message) from None
+        raise RequestError("ProtocolError", message, was_answered=bool(response)) from None
     details = response.extensions
     return Received(
         response.status, details["reason_phrase"], details["http_version"], response.headers, body

@@ -18,9 +18,12 @@ Place = Literal["headers", "params"]
 _SECRET_NAME = re.compile(
     r"(key|token|secret|password|passwd|auth|authorization|cookie|sig|signature|appid)(?![a-z])"
 )
-_PUBLIC_NAME = re.compile(r"accept(-.*)?|content-type|user-agent|origin|referer|.*(version|-beta)")
+_PUBLIC_NAME = re.compile(
+    r"accept(-.*)?|content-type|user-agent|origin|(http-)?referer|x-title|.*(version|-beta)"
+    r"|format|units|lang|language|locale|timezone"
+)
 _MIN_SECRET_CHARS = 8
-_MIN_PASSWORD_CHARS = 4  # APIs that take a key as the user name have a password such as `x`.
+_MIN_HIDDEN_CHARS = 3  # Any less, such as the password `x` beside a key as user name, is no secret.
 _MIN_KEY_AS_USER_CHARS = 16
 _ASSIGNED_VALUE = re.compile(r"=\s*\"?([^\s\";,=][^\s\";,]*)")  # In a cookie, or in `token="..."`.
 
@@ -31,26 +34,29 @@ class Credential:
     name: str
     value: str = dataclasses.field(repr=False)
 
-    def secrets(self) -> Iterator[str]:
+    def secrets(self) -> list[str]:
         name, value = self.name.lower(), self.value
-        is_long = len(value) >= _MIN_SECRET_CHARS
-        if not (_SECRET_NAME.search(name) or (is_long and not _PUBLIC_NAME.fullmatch(name))):
-            return
-        yield value
-        scheme, _, token = value.partition(" ")
-        if token and scheme.replace("-", "").isalnum():
-            yield token.rstrip("=")
-        yield from (it for it in _ASSIGNED_VALUE.findall(value) if len(it) >= _MIN_SECRET_CHARS)
-        if scheme.lower() == "basic":
-            with contextlib.suppress(ValueError):
-                yield from _basic_secrets(base64.b64decode(token).decode())
+        if _SECRET_NAME.search(name):
+            return [part for part in _parts(value) if len(part) >= _MIN_HIDDEN_CHARS]
+        if _PUBLIC_NAME.fullmatch(name):
+            return []
+        return [part for part in _parts(value) if len(part) >= _MIN_SECRET_CHARS]
 
 
-def _basic_secrets(pair: str) -> Iterator[str]:
+def _parts(value: str) -> Iterator[str]:
+    yield value
+    scheme, _, token = value.partition(" ")
+    if scheme.replace("-", "").isalnum():
+        yield token.rstrip("=")
+    yield from (it for it in _ASSIGNED_VALUE.findall(value) if len(it) >= _MIN_SECRET_CHARS)
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            yield from _basic_parts(base64.b64decode(token).decode())
+
+
+def _basic_parts(pair: str) -> Iterator[str]:
     user, _, password = pair.partition(":")
-    yield pair
-    if len(password) >= _MIN_PASSWORD_CHARS:
-        yield password
+    yield from (pair, password)
     if "@" not in user and (len(user) >= _MIN_KEY_AS_USER_CHARS or not password):
         yield user
 

@@ -27,6 +27,8 @@ RANGE_HEADERS = frozenset({"range", "request-range", "x-ms-range"})
 
 is_token = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+").fullmatch
 _SEPARATORS = "_. -["  # PHP reads most of these as `_`.
+_SLICE_BYTES = 65536
+_OVERLAP_BYTES = 4096
 
 
 def header_key(name: str) -> str:
@@ -34,11 +36,23 @@ def header_key(name: str) -> str:
     return name.lower().replace("_", "-").replace(".", "-")
 
 
+def query_has(query: bytes, names: tuple[str, ...]) -> bool:
+    """Whether it has a parameter that a server could take for one of `names`."""
+    return bool(_pattern(names, r"|[&;]|\Z").search(query))
+
+
+def form_has(form: bytes | memoryview, names: tuple[str, ...]) -> bool:
+    """The same, for one with a value. A search holds the GIL, so each covers only a slice."""
+    pattern, starts = _pattern(names, ""), range(0, len(form), _SLICE_BYTES)
+    return any(pattern.search(form, at, at + _SLICE_BYTES + _OVERLAP_BYTES) for at in starts)
+
+
 @functools.lru_cache(maxsize=256)
-def param_pattern(names: tuple[str, ...]) -> re.Pattern[bytes]:
-    """Find a parameter of a query or a form that a server could take for one of `names`."""
+def _pattern(names: tuple[str, ...], other_ends: str) -> re.Pattern[bytes]:
+    """Servers skip spaces and brackets around a name. So many as to leave a slice are a match."""
     spelt = "|".join("".join(map(_spellings, name)) for name in names)
-    pattern = rf"(?<![^&;])(?:[+ ]|%20)*+(?:{spelt})(?:[=&;\[]|%5b|%00|\Z)"
+    padding, end = r"(?:[+ \[\]]|%20|%5[bd])", rf"(?:[=\[\]]|%5[bd]|%00{other_ends})"
+    pattern = rf"(?<![^&;])(?:{padding}{{256}}|{padding}{{0,255}}+(?:{spelt}){end})"
     return re.compile(pattern.encode(), re.IGNORECASE)
 
 

@@ -35,6 +35,7 @@ class Gateway:
         allow: object,
         headers: object,
         params: object,
+        public: object,
         private: object,
         needs_approval: object,
         max_response_mb: object,
@@ -47,7 +48,9 @@ class Gateway:
                 raise ValueError("needs at least one rule")
         self._headers = self._credentials("headers", headers)
         self._params = self._credentials("params", params)
-        self.redactor = Redactor(s for it in self._headers + self._params for s in it.secrets())
+        with _argument("public"):
+            self.redactor = _redactor(self._headers + self._params, public)
+        self._credential_rules = list(dict.fromkeys(it.rule for it in self._headers + self._params))
         with _argument("private"):
             private_hosts = self._private_hosts(private)
         self.question = needs_approval if callable(needs_approval) else None
@@ -64,8 +67,8 @@ class Gateway:
     @property
     def summary(self) -> dict[str, list[str]]:
         """What a model may be told: the rules that allow, and those that have credentials."""
-        credited = dict.fromkeys(it.rule for it in self._headers + self._params)
-        return {"allow": list(map(str, self.allowed)), "credentials": list(map(str, credited))}
+        listed = {"allow": self.allowed, "credentials": self._credential_rules}
+        return {name: list(map(str, each)) for name, each in listed.items()}
 
     def _check_allowed(self, rule: Rule) -> Rule:
         if not any(map(rule.overlaps, self.allowed)):
@@ -108,6 +111,12 @@ class Gateway:
             raise refused(rules.explain_refusal(self.allowed, method, url))
         headers = credentials.applying(self._headers, method, url)
         params = credentials.applying(self._params, method, url)
+        # Otherwise `/v1//orders` would have the key, and not what confines it on `/v1/orders`.
+        for rule in self._credential_rules if headers or params else ():
+            if rule.method in (None, method) and rule.may_match(method, url) != rule.matches(
+                method, url
+            ):
+                raise refused(f"The request's path could be taken for that of {rule}: spell it so.")
         return outgoing.add_credentials(checked, headers, params)
 
     def send(
@@ -132,10 +141,17 @@ def _argument(name: str) -> Iterator[None]:
         raise bad_request(f"{name}: {error}") from None
 
 
-def _each(given: object, parse: Callable[[object], T]) -> list[T]:
+def _each(given: object, parse: Callable[[object], T], example: str = "api.example.com") -> list[T]:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        raise ValueError('must be a list, as in ["api.example.com"]')
+        raise ValueError(f'must be a list, as in ["{example}"]')
     return [parse(item) for item in given]
+
+
+def _redactor(added: list[Credential], public: object) -> Redactor:
+    names = _each(() if public is None else public, lambda name: str(name).lower(), "X-Account")
+    if not set(names) <= {it.name.lower() for it in added}:  # It may be a value, so is not quoted.
+        raise ValueError("must list names that are in `headers` or `params`")
+    return Redactor(each for it in added if it.name.lower() not in names for each in it.secrets())
 
 
 def _positive(value: object, limit: float) -> float:

@@ -17,9 +17,9 @@ class Http:
     A rule is an optional method, then a host, `*.host` or a URL prefix. A bare host means HTTPS on
     port 443. Rules are shown to the model.
 
-    `headers` and `params` map rules to what is added to the requests that match. Programs never see
-    those values. Only the hosts in `private`, or that a rule gives as an IP address or `localhost`,
-    may have an address outside the public internet.
+    `headers` and `params` map rules to what is added to the requests that match. Those values are
+    hidden in responses, unless their names are in `public`. Only the hosts in `private`, or that a
+    rule gives as an IP address or `localhost`, may have an address outside the public internet.
 
     `needs_approval` is a bool, a list of rules, or a plain or async function of any of `method`,
     `url`, `headers` and `body`. `timeout_s` bounds one whole request, and `max_response_mb` a body
@@ -32,6 +32,7 @@ class Http:
         *,
         headers: Credentials | None = None,
         params: Credentials | None = None,
+        public: Iterable[str] = (),
         private: Iterable[str] = (),
         needs_approval: bool | Iterable[str] | Callable[..., object] = False,
         max_response_mb: float = 64,
@@ -43,7 +44,7 @@ class Http:
         except ImportError as error:
             raise missing_extra("Http", "http", error) from None
         self._gateway = Gateway(
-            allow, headers, params, private, needs_approval, max_response_mb, timeout_s, ssl
+            allow, headers, params, public, private, needs_approval, max_response_mb, timeout_s, ssl
         )
         weakref.finalize(self._gateway, self._gateway.connections.close)
 

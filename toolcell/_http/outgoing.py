@@ -57,8 +57,8 @@ def check(request: Request, raw_body: bytes | memoryview) -> CheckedRequest:
     headers = _check_headers(list(given.items()) if isinstance(given, dict) else given, url)
     timeouts = request.connect_timeout_s, request.read_timeout_s
     checked = CheckedRequest(method, url, headers, bodies[0] if bodies else b"", *timeouts)
-    pattern = fields.param_pattern(fields.METHOD_PARAMS)
-    if pattern.search((url.query or "").encode()) or pattern.search(_form(checked)):
+    names = fields.METHOD_PARAMS
+    if fields.query_has((url.query or "").encode(), names) or _form_has(checked, names):
         raise refused("A parameter cannot override the request's method. Use the method itself.")
     return checked
 
@@ -85,11 +85,18 @@ def _is_own_host(value: str, url: Url) -> bool:
         return False
 
 
-def _form(request: CheckedRequest) -> bytes | memoryview:
-    """Return the body if a server may read parameters from it, as some do if it has no type."""
-    types = [value for name, value in request.headers if fields.header_key(name) == "content-type"]
-    is_form = not types or any(not it or "x-www-form-urlencoded" in it.lower() for it in types)
-    return request.body if is_form and request.method not in ("GET", "HEAD") else b""
+def _form_has(request: CheckedRequest, names: tuple[str, ...]) -> bool:
+    """Some servers also read a form from a POST that has no type."""
+    if not request.body:
+        return False
+    given = [(name.lower(), value.lower()) for name, value in request.headers]
+    types = [value for name, value in given if fields.header_key(name) == "content-type"]
+    if any("x-www-form-urlencoded" in it for it in types):
+        if any(name == "content-encoding" and value != "identity" for name, value in given):
+            raise refused("A URL-encoded form cannot be compressed.")
+    elif request.method != "POST" or (all(types) and "content-type" in dict(given)):
+        return False
+    return fields.form_has(request.body, names)
 
 
 def add_credentials(
@@ -109,6 +116,8 @@ def add_credentials(
         elif key not in fields.MANAGED_HEADERS and key not in added:
             sent.append((name, value))
     codings = [it for it in codings if it.partition(";")[0].strip().lower() in DECODED_CODINGS]
+    if request.method == "HEAD" and (headers or params):
+        codings = []  # The compressed length would show how much of a guess at a secret is right.
     sent += [("Accept-Encoding", ", ".join(codings) or "identity"), *added.values()]
     if request.body or request.method in ("POST", "PUT", "PATCH"):
         sent.append(("Content-Length", str(len(request.body))))
@@ -121,10 +130,12 @@ def _target(request: CheckedRequest, params: Sequence[Credential]) -> bytes:
     if not params:
         return path if query is None else b"%s?%s" % (path, query.encode())
     added = {it.name: it.value for it in params}
-    pattern = fields.param_pattern(tuple(added))
-    if pattern.search(_form(request)):
-        names = ", ".join(added)
-        raise refused(f"These parameters are added to the request, so leave them out: {names}.")
-    kept = [it for it in (query or "").encode().split(b"&") if it and not pattern.search(it)]
+    if _form_has(request, names := tuple(added)):
+        raise refused(
+            f"These parameters are added to the request, so leave them out: {', '.join(names)}. "
+            "If its body is not a form, give that a Content-Type."
+        )
+    given = filter(None, (query or "").encode().split(b"&"))
+    kept = [pair for pair in given if not fields.query_has(pair, names)]
     pairs = [f"{quote(name, '')}={quote(value, '')}".encode() for name, value in added.items()]
     return b"%s?%s" % (path, b"&".join([*kept, *pairs]))

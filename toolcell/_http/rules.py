@@ -62,20 +62,19 @@ class Rule:
         if self.method not in (None, method) or not self.has_origin(url.origin):
             return False
         return not self.prefix or (
-            url.segments[: len(self.prefix)] == self.prefix and url.loose_segments is not None
+            url.segments[: len(self.prefix)] == self.prefix and url.loose_path is not None
         )
 
     def may_match(self, method: str, url: Url) -> bool:
         """Whether any server could take the request to be within this rule."""
-        if self.method not in (None, method) or not self.has_origin(url.origin):
+        methods = (None, method, "GET" if method == "HEAD" else None)
+        if self.method not in methods or not self.has_origin(url.origin):
             return False
-        if (given := url.loose_segments) is None:
+        if (given := url.loose_path) is None or (wanted := self.url.loose_path) is None:
             return True
-        wanted = self.url.loose_segments or ()
+        rest = iter(given.segments if given.may_skip else given.segments[: len(wanted.segments)])
         # `/refunds.json` is `/refunds` to some.
-        return len(given) >= len(wanted) and all(
-            f"{one}.".startswith(f"{other}.") for one, other in zip(given, wanted, strict=False)
-        )
+        return all(any(f"{it}.".startswith(f"{each}.") for it in rest) for each in wanted.segments)
 
     def overlaps(self, other: "Rule") -> bool:
         """Whether some request matches both."""
@@ -129,7 +128,7 @@ def _parse(text: str) -> Rule:
     if "://" not in words[-1] and addresses.parse(url.origin.host) and url.path[1:].isdigit():
         raise ValueError("cannot be a range of addresses: give each one a rule")
     prefix = url.segments if url.segments[-1] else url.segments[:-1]
-    if url.loose_segments is None or not all(prefix):
+    if url.loose_path is None or not all(prefix):
         raise ValueError("has a path that servers read in different ways")
     return Rule(method, Hosts(url.origin.host, bool(wildcards)), url, prefix)
 
@@ -140,7 +139,7 @@ def explain_refusal(allowed: Sequence[Rule], method: str, url: Url) -> str:
     prefix = url.segments if any(rule.prefix for rule in near) else ()
     missing = clip(str(Rule(method, Hosts(url.origin.host, False), url, prefix)), _MAX_SHOWN_CHARS)
     cause = f"The request is not allowed: there is no rule for {missing}."
-    if prefix and url.loose_segments is None:
+    if prefix and url.loose_path is None:
         cause += " Its path could lead out of a rule's prefix."
     listed = short_list(map(str, dict.fromkeys([*near, *allowed])))
     return f"{cause} The rules, which a program cannot change, are: {listed}"

@@ -20,7 +20,10 @@ _DOT_SEGMENT = re.compile(rb"(?<=/)(\.|%2e){1,2}(?=/|$)", re.IGNORECASE)
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 _UNRESERVED = frozenset(string.ascii_letters + string.digits + "-._~")
 _MAX_DECODINGS = 4
-_IGNORED_BY_SOME = re.compile(r"[;?#\0][^/\\]*|[\x01-\x20]")
+_MAX_TARGET_BYTES = 65536
+_SLASH = re.compile(r"[/\\]")
+_CUT = re.compile(r"[;?#\0]")
+_SPACE = re.compile(r"[\x01-\x20]")
 
 
 class Origin(NamedTuple):
@@ -35,6 +38,11 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}"
+
+
+class LoosePath(NamedTuple):
+    segments: tuple[str, ...]
+    may_skip: bool  # It has a `;` or the like, after which a server may ignore some segments.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Url:
         return tuple(map(unquote_to_bytes, self.path.split("/")[1:]))
 
     @functools.cached_property
-    def loose_segments(self) -> tuple[str, ...] | None:
+    def loose_path(self) -> LoosePath | None:
         """The path as the most lenient server would read it, or None if that may lead upwards.
 
         Servers and their proxies variously decode more than once, take `%2F` or a backslash for a
@@ -64,11 +72,12 @@ class Url:
             path = unquote_to_bytes(path)
         if unquote_to_bytes(path) != path or b"\xc0" in path or b"\xc1" in path:  # Overlong UTF-8.
             return None
-        text = unicodedata.normalize("NFKC", path.decode(errors="replace")).casefold()
-        if ".." in re.split(r"[/\\;]", text):
-            return None
-        parts = [part for part in re.split(r"[/\\]", _IGNORED_BY_SOME.sub("", text)) if part]
-        return None if ".." in parts else tuple(part for part in parts if part != ".")
+        text = path.decode(errors="replace")
+        if not text.isascii():  # Normalising it all at once can take quadratic time.
+            text = "".join(unicodedata.normalize("NFKD", char) for char in text)
+        text, cuts = _CUT.subn("/", _SPACE.sub("", text.casefold()))
+        parts = tuple(part for part in _SLASH.split(text) if part not in ("", "."))
+        return None if ".." in parts else LoosePath(parts, may_skip=cuts > 0)
 
 
 def parse(text: str) -> Url:
@@ -81,6 +90,8 @@ def parse(text: str) -> Url:
             path = url.copy_with(raw_path=plain).raw_path
     except (httpx.InvalidURL, UnicodeError):
         raise ValueError("is too long, or has a bad host, port or character") from None
+    if len(path) + len(query) > _MAX_TARGET_BYTES:
+        raise ValueError(f"is over the limit of {_MAX_TARGET_BYTES} bytes")
     if url.scheme not in _DEFAULT_PORTS:
         raise ValueError("must begin with https:// or http://")
     if url.userinfo:

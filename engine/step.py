@@ -28,6 +28,7 @@ from engine.state import closing, modules, saving, workspace
 from engine.state.restoring import Restorer
 from engine.state.unpacking import Unpacker
 from engine.stdin import STDIN
+from engine.tools.http import HTTP
 from jsonrpc import Blob, Job, ProgramError
 from toolcell._shared import names
 from toolcell._shared.decoding import DECODE_ERRORS
@@ -102,6 +103,8 @@ class Step:
             failure = errors.describe(cause.with_traceback(None), self._context)
             return outcome.response(None, None, failure, sizes.message_bytes)
         value = self._execute() if job.session != "save" else None
+        if job.http:
+            HTTP.note_refusals(self._error.message if self._error else "")
         rendered, images = outcome.render_small(value), None
         takes_figures = not is_rehearsal and job.session != "save"
         if rendered is None or (takes_figures and GALLERY.has_figures(value)):

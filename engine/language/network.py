@@ -14,6 +14,9 @@ HTTP_MODULES = (
     "http",  # Without http.server, which the policy refuses by name.
 )
 
+# The failures of a request that the server may have received.
+AFTER_SENDING = ("ReadTimeout", "ProtocolError", "DecodingError")
+_TEMPORARY = ("ResolveError", "ConnectError", "TLSError", "ConnectTimeout", *AFTER_SENDING)
 _MARK = "_failed_request"
 _MAX_CAUSES = 50
 
@@ -30,6 +33,11 @@ JOB = _Job()  # The current one. A process runs one at a time.
 class FailedRequest(NamedTuple):
     type: str | None  # An `ErrorType`, or anything else if the request was not made.
     message: str
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a rule, a limit or a person has refused it, so that another try is of no use."""
+        return self.type not in _TEMPORARY
 
 
 def installed_http_packages() -> list[str]:

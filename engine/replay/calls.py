@@ -137,6 +137,9 @@ class RecordedCalls:
                 self._held[made] = self.changed_at
         else:
             self._open.pop(made.program, None)
+            if made.sent:  # These cycles would keep the arguments and the reply until a collection.
+                made.sent.before_sending = None
+                made.sent = None
             if made.is_async:
                 self._turns.add_action(made.name, functools.partial(made.program.on_reply, reply))
             else:

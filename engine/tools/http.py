@@ -5,15 +5,19 @@ request, so a pausable run repeats them.
 """
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
 import jsonrpc
+from engine import output
 from engine.calls import CallQueue, Reply
 from engine.interrupts import INTERRUPTS
-from engine.language.network import FailedRequest
+from engine.language.network import HTTP_PACKAGES, FailedRequest
+from engine.language.source import FILENAME_PREFIX
 from toolcell._shared import http_messages
 from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.http_messages import Headers, Request
@@ -21,6 +25,8 @@ from toolcell._shared.limits import MB
 from toolcell._shared.protocol import HTTP_TOOL
 
 _SHORTEST_TIMEOUT_S = 0.001  # The libraries accept zero, and the tool does not.
+_KEEP_MESSAGES = ("engine", "httpcore", "httpcore2", *HTTP_PACKAGES)
+_MAX_NOTES = 3
 
 _decode_response = msgspec.json.Decoder(http_messages.Response).decode
 
@@ -38,18 +44,33 @@ class HttpTool:
 
     calls: CallQueue  # Set for each job.
 
+    def __init__(self) -> None:
+        self._refusals: dict[str, None] = {}
+
     def send(self, request: Request, body: list[bytes]) -> Response | FailedRequest:
         """This empties `body`, so that its pieces can be freed."""
-        args = self._encode(request, body)
-        if isinstance(args, FailedRequest):
-            return args
-        return _unpack(self.calls.call(HTTP_TOOL, args))
+        if isinstance(args := self._encode(request, body), FailedRequest):
+            return self._remember(args)
+        return self._remember(_unpack(self.calls.call(HTTP_TOOL, args)))
 
     async def send_async(self, request: Request, body: list[bytes]) -> Response | FailedRequest:
-        args = self._encode(request, body)
-        if isinstance(args, FailedRequest):
-            return args
-        return _unpack(await self.calls.call_async(HTTP_TOOL, args))
+        if isinstance(args := self._encode(request, body), FailedRequest):
+            return self._remember(args)
+        return self._remember(_unpack(await self.calls.call_async(HTTP_TOOL, args)))
+
+    def note_refusals(self, error_text: str) -> None:
+        """After a program. One that prints a vendor's error shows only "Connection error."."""
+        refusals, self._refusals = self._refusals, {}
+        for message in list(refusals):
+            if message not in error_text:
+                output.note(f"A client's request failed. {message}")
+
+    def _remember(self, outcome: Response | FailedRequest) -> Response | FailedRequest:
+        if isinstance(outcome, Response) or len(self._refusals) >= _MAX_NOTES:
+            return outcome
+        if outcome.is_final and _is_called_by_a_client():
+            self._refusals[outcome.message] = None
+        return outcome
 
     def _encode(self, request: Request, pieces: list[bytes]) -> bytes | FailedRequest:
         body = b"".join(pieces)
@@ -75,6 +96,17 @@ def origin(scheme: str, host: str, port: int | None) -> str:
     host = f"[{host}]" if ":" in host and not host.startswith("[") else host
     is_default = port in (None, 443 if scheme == "https" else 80)
     return f"{scheme}://{host}" if is_default else f"{scheme}://{host}:{port}"
+
+
+def _is_called_by_a_client() -> bool:
+    """Whether a package that may drop the error's message is between the program and here."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.startswith(FILENAME_PREFIX):
+            break
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _KEEP_MESSAGES and package not in sys.stdlib_module_names:
+            return True
+    return False
 
 
 def _unpack(reply: Reply) -> Response | FailedRequest:

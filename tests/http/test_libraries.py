@@ -141,7 +141,7 @@ def test_refusal_is_the_librarys_own_error_and_is_not_retried(box, web, plain_we
     assert len(result.calls) == 2 * len(kinds)
     assert web.url in (refusal := result.calls[0].error)
     assert [it for it in messages if refusal not in it] == []
-    assert plain_web.requests == []
+    assert (plain_web.requests, result.stderr) == ([], "")
 
 
 @pytest.mark.parametrize(
@@ -185,6 +185,19 @@ def test_error_that_a_program_raises_for_a_refusal_keeps_both_of_its_lines(box, 
     assert "requests.get(URL)" in text and "ValueError: own" in text
 
 
+@pytest.mark.slow
+def test_refusal_that_a_vendors_client_hides_from_the_program_is_noted_once(box, web, plain_web):
+    code = """
+        import openai
+        try:
+            await openai.AsyncOpenAI(base_url=URL, api_key="none", max_retries=1).models.list()
+        except openai.APIConnectionError as error:
+            print(error)"""
+    result = completed(box.run(code, inputs={"URL": plain_web.url}, http=allow(web)))
+    assert result.stdout == "Connection error.\n"
+    assert result.text().count(result.calls[0].error) == 1
+
+
 def test_failed_thread_shows_a_refusal_that_a_client_has_reworded(box, web, plain_web):
     code = """
         import httpx, threading
@@ -197,7 +210,7 @@ def test_failed_thread_shows_a_refusal_that_a_client_has_reworded(box, web, plai
         "    except Exception as error: raise OSError('Connection error.') from error"
     )
     result = box.run(code, inputs={"URL": plain_web.url, "CLIENT": client}, http=allow(web))
-    assert result.stderr.endswith(f"OSError: Connection error.\n{result.calls[0].error}\n")
+    assert f"OSError: Connection error.\n{result.calls[0].error}\n" in result.stderr
 
 
 def test_programs_own_tls_settings_and_proxies_have_no_effect(servers, mode, web, plain_web):
@@ -253,6 +266,18 @@ def test_50_mb_go_each_way_in_the_default_memory(box, web, exchange):
     result = completed(box.run(code, inputs={"URL": web.url}, http=allow(web)))
     assert result.value == [True] * 2
     assert result.usage.peak_memory_mb < 300
+
+
+def test_pausable_run_frees_each_body_without_a_collection(box, web):
+    web.routes["/"] = lambda it: it.reply()
+    code = """
+        import gc, urllib.request
+        gc.disable()
+        for _ in range(20):
+            request = urllib.request.Request(URL, b"\\xff" * 2**22, {"Content-Type": "x/y"})
+            urllib.request.urlopen(request).read()"""
+    result = box.run(code, inputs={"URL": web.url}, http=allow(web), pausable=True, memory_mb=80)
+    assert result.ok, result.text()
 
 
 def test_request_over_the_size_limit_fails_at_once(tight, web):

@@ -16,10 +16,6 @@ from engine.compat.native import Function
 from engine.language import network
 from engine.tools.http import origin
 
-# Failures of a request that the server may have received, and of one that another try may mend.
-_AFTER_SENDING = ("ReadTimeout", "ProtocolError", "DecodingError")
-_TEMPORARY = ("ResolveError", "ConnectError", "TLSError", "ConnectTimeout", *_AFTER_SENDING)
-
 
 def _open(connection: Any, scheme: str) -> None:
     """A connection to a proxy goes straight to the host that it would have tunnelled to."""
@@ -52,7 +48,8 @@ def raise_url_errors(request: ModuleType) -> None:
         try:
             return original(*arguments, **options)
         except OSError as error:
-            if (failure := network.failure_of(error)) and failure.type not in _AFTER_SENDING:
+            failure = network.failure_of(error)
+            if failure and failure.type not in network.AFTER_SENDING:
                 raise request.URLError(error) from error
             raise
 
@@ -110,7 +107,7 @@ def never_retry_refusals(retry: ModuleType) -> None:
     @with_http(retry.Retry, "increment")
     def increment(original: Function, retries: Any, *arguments: object, **options: Any) -> Any:
         failure = network.failure_of(getattr(options.get("error"), "__cause__", None))
-        if failure and failure.type not in _TEMPORARY and retries.total is not False:
+        if failure and failure.is_final and retries.total is not False:
             retries = retries.new(total=0)
         return original(retries, *arguments, **options)
 

@@ -92,7 +92,7 @@ echoes = [requests.get(url + "/a").text, httpx.get(url + "/b").text]
     preloaded, echoes, _ = result.value
     assert not preloaded and all("Authorization" in echo for echo in echoes)
     assert KEY not in f"{result.value}{result.calls}{log}{online}"
-    assert "requests or httpx" in online
+    assert re.search(r"with requests.*httpx", online)
     assert not re.search("requests|http|urllib3|anyio|certifi|charset|idna|typing_ext", offline)
 
 

@@ -15,6 +15,8 @@ from tests.harness import until
 from tests.http.direct import ASK, send, send_all
 from toolcell import Http
 from toolcell._http import connections, transfer
+from toolcell._http.errors import RequestError
+from toolcell._shared.http_messages import Request
 from toolcell._shared.limits import MB
 
 
@@ -72,6 +74,29 @@ def test_bytes_beyond_a_response_never_answer_the_next_request(box, web, http):
     response = b"HTTP/1.1 %d OK\r\nContent-Length: 0\r\n\r\n"
     web.routes["/twice"] = lambda handler: handler.wfile.write(response % 200 + response % 418)
     assert [it["status"] for it in send_all(box, http, f"{web.url}/twice", web.url)] == [200, 200]
+
+
+def test_stopped_request_does_not_fail_the_next_on_its_thread(web, http):
+    """It would with some builds of OpenSSL, such as conda-forge's for Python 3.14."""
+
+    def fetch(path):
+        transfers.append(transfer.Transfer(MB, "", threading.Semaphore()))
+        request = http._gateway.prepare(Request("POST", web.url + path), b"")
+        return http._gateway.connections.send(request, transfers[-1]).status
+
+    def stop(handler):
+        other = threading.Thread(target=fetch, args=["/"])  # It leaves a connection to be reused.
+        stopped = transfers[-1]
+        other.start()
+        other.join()
+        stopped.stop()
+        handler.hang()
+
+    transfers, web.routes["/stop"] = [], stop
+    for _ in range(5):
+        with pytest.raises(RequestError):
+            fetch("/stop")
+        assert fetch("/") == 200
 
 
 def test_silent_address_leaves_time_for_the_next(box, web, network, monkeypatch):

@@ -29,6 +29,7 @@ _KEEP_ALIVE_S = 5
 _ADDRESSES_IN_TIME = 4
 _WRITE_BYTES = 2**18  # httpcore copies the rest of a buffer after each partial write.
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_UNUSED_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
 # At DEBUG, httpcore logs a response's headers, whose secrets have yet to be hidden.
 _is_ours = contextvars.ContextVar("toolcell_request", default=False)
@@ -159,12 +160,22 @@ class Connections:
             raise
         finally:
             _is_ours.reset(token)
+            if connection.origin.scheme == "https":
+                _clear_tls_errors()
         # What a server has sent beyond its response would be taken for the next one, another run's.
         if connection.http.is_idle() and not connection.http._h11_state.trailing_data[0]:
             self._give_back(connection)
         else:
             connection.http.close()
         return received
+
+
+def _clear_tls_errors() -> None:
+    """OpenSSL keeps errors for each thread, and CPython can leave one there when a connection ends.
+
+    It would fail this thread's next read on any connection. Making a TLS object clears them.
+    """
+    _UNUSED_CONTEXT.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_side=True)
 
 
 def _round_trip(

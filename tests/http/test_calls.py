@@ -60,6 +60,17 @@ fetch("TRACE")"""
     assert "from-a-login" not in repr(seen)
 
 
+@pytest.mark.parametrize("pausable", [False, True])
+def test_request_is_not_sent_if_on_call_raises(run, box, web, network, pausable):
+    def refuse(call):
+        assert box.run("1").ok  # Time enough for a request that did not wait.
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run("fetch('POST')", http=guarded(web), on_call=refuse, pausable=pausable)
+    assert network.lookups == []
+
+
 def test_requests_count_against_tool_calls(run, web):
     result = run("while True: fetch('GET')", http=guarded(web), tool_calls=3)
     assert (result.status, result.usage.tool_calls, len(web.requests)) == ("tool_limit", 3, 3)

@@ -249,9 +249,8 @@ async def test_langchain_does_not_repeat_the_requests_of_a_program_that_was_cut_
         running.cancel()
         await asyncio.wait([running])
         (told,) = langchain_agents.replies(await chat.agent.ainvoke(None, chat.config))
-    assert "may have sent web requests" in told and "any-request" not in told
+    assert "/a'): succeeded" in told and "/slow'): may still take effect" in told
     assert api.sent == ["/a", "/slow"]
-    assert kind is Sandbox or "/slow" in told
 
 
 def test_langchain_request_can_be_approved_again_if_no_server_was_reached(box, api, monkeypatch):

@@ -76,6 +76,7 @@ def test_program_calls_the_api_with_a_key_that_it_and_the_output_never_have(run,
         ('"true"', "true", "utf-8"),
         ('"2022-11-28"', "2022-11-28", "utf-8"),
         ("30", '"${UNSET:-30}"\nneeds_approval = "False"\nmax_response_mb = 0.5', "utf-8"),
+        ("30", '30\npublic = "X-Version"', "utf-8"),
     ],
 )
 def test_file_as_people_save_it_gives_the_same_request(run, api, old, new, encoding):

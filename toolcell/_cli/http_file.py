@@ -96,6 +96,7 @@ class _Reader:
             "allow": self._rules,
             "headers": self._tables,
             "params": self._tables,
+            "public": self._names,
             "private": self._rules,
             "needs_approval": self._approval,
             "max_response_mb": self._number,
@@ -125,6 +126,9 @@ class _Reader:
         if not (isinstance(rules, list) and all(isinstance(rule, str) for rule in rules)):
             raise _FileError(f'{name} must be a list, as in {name} = ["api.github.com"]')
         return [self._rule(name, rule) for rule in rules]
+
+    def _names(self, _: str, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
     def _rule(self, where: str, rule: str) -> str:
         expanded = self._expand(where, rule)

@@ -4,6 +4,7 @@ Callbacks run on the thread that waits, so none of the user's code runs on the c
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -18,7 +19,9 @@ from toolcell._client.loop_thread import LoopThread
 from toolcell._client.options import CALLBACKS, ResumeOptions
 from toolcell._client.request import PreparedRun
 from toolcell._errors import ToolcellError, bad_request, closed_error
+from toolcell._result import Call
 from toolcell._shared import forks
+from toolcell._shared.protocol import HTTP_TOOL
 
 T = TypeVar("T")
 AnyOptions = TypeVar("AnyOptions", bound=ResumeOptions)
@@ -30,10 +33,21 @@ _CANCEL_S = 5
 
 
 def queue_callbacks(options: AnyOptions, callbacks: CallbackQueue) -> AnyOptions:
-    """Return `options` with callbacks that only put their calls on the queue."""
+    """Return `options` with callbacks that only put their calls on the queue.
 
-    def enqueue(callback: Any, *args: object) -> None:
+    A web request waits for its `on_call`. Unlike a tool, it runs no code of the caller's that could
+    notice that the run is no longer wanted.
+    """
+
+    def enqueue(callback: Any, *args: object) -> Awaitable[None] | None:
         callbacks.put(functools.partial(callback, *args))
+        match args:
+            case [Call(status="running") as call] if call.tool == HTTP_TOOL:
+                returned: concurrent.futures.Future[None] = concurrent.futures.Future()
+                returned.set_running_or_notify_cancel()  # So that `set_result` cannot fail.
+                callbacks.put(functools.partial(returned.set_result, None))
+                return asyncio.wrap_future(returned)
+        return None
 
     queued = options.copy()
     for name in CALLBACKS:

@@ -48,7 +48,7 @@ class Runner:
 
     A tool's function, and its `needs_approval` if that is one, must be async and take keywords.
     Both run on the caller's event loop, with the caller's context variables. So does `on_request`,
-    which is told of each web request as `on_call` would be, and so perhaps after it was sent.
+    which is told of each web request before it is sent, and again when it has ended.
     """
 
     def __init__(

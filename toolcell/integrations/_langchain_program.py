@@ -5,7 +5,6 @@ or tells the model what was done. It never repeats a tool call that finished.
 """
 
 import base64
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,12 +21,6 @@ from toolcell.integrations._langchain_store import (
     decode_calls,
     encode_calls,
 )
-
-# A request may be sent before it is logged. So this is logged as running from before the program
-# starts, which keeps one that may have sent a request from being run again after a crash.
-_ANY_REQUEST = Call(HTTP_TOOL, None, "running", id="any-request")
-_STOPPED = "the agent stopped"
-_UNLISTED = ", and it may have sent web requests that are not listed, or are listed as waiting"
 
 
 class Program:
@@ -46,8 +39,7 @@ class Program:
             return outcome
         if any(call.status != "pending" for call in logged):
             calls = {call.id: call for call in (*decode_calls(record.calls), *logged)}
-            cause = _STOPPED + _UNLISTED if calls.pop(_ANY_REQUEST.id, None) else _STOPPED
-            return await self._finish(record, _cut_off(cause, list(calls.values())))
+            return await self._finish(record, _cut_off("the agent stopped", list(calls.values())))
         dispatcher = Dispatcher(
             self._task, self._state, self._store, record, blocking=self._blocking
         )
@@ -58,14 +50,7 @@ class Program:
                 raise ValueError(_still_paused(error, decode_calls(record.calls))) from None
             if not dispatcher.answered:
                 raise GraphInterrupt(dispatcher.interrupts())
-        await self._log_any_request("running")
-        try:
-            result = await self._go_on(code, tools, variables, record, dispatcher)
-        except ToolcellError:  # It raises this only if no call was made.
-            await self._log_any_request("pending")
-            raise
-        if not result.calls:
-            await self._log_any_request("pending")
+        result = await self._go_on(code, tools, variables, record, dispatcher)
         if result.status == "paused":
             for request in (call for call in result.pending if call.tool == HTTP_TOOL):
                 dispatcher.ask_about(request)
@@ -112,13 +97,8 @@ class Program:
                     return _cut_off(str(error), calls)
                 checkpoint, may_retry = error.checkpoint, False
 
-    async def _log_any_request(self, status: str) -> None:
-        if self._runner.http:
-            await self._store.log(_ANY_REQUEST, status)
-
     async def _log_request(self, call: Call) -> None:
-        with contextlib.suppress(Exception):  # `_ANY_REQUEST` covers one that is missing.
-            await self._store.log(call, call.status)
+        await self._store.log(call, call.status)
 
     async def _finish(self, record: Record, result: Result) -> dict[str, Any]:
         images, left_out = plots(result)

@@ -18,9 +18,11 @@ import httpx, requests
 session, client = requests.Session(), httpx.Client(trust_env=False)
 session.trust_env = False
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+NO_PROXY = {"no_proxy": "127.0.0.1"}
 WAYS = {
-    "requests": lambda size: len(session.get(f"{url}/{size}").content),
-    "httpx": lambda size: len(client.get(f"{url}/{size}").content),
+    "requests.get": lambda size: len(requests.get(f"{url}/{size}", proxies=NO_PROXY).content),
+    "requests.Session": lambda size: len(session.get(f"{url}/{size}").content),
+    "httpx.Client": lambda size: len(client.get(f"{url}/{size}").content),
     "urllib.request": lambda size: len(opener.open(f"{url}/{size}").read()),
     "upload": lambda size: int(session.put(url, data=payload[:size]).text),
 }
@@ -76,7 +78,7 @@ def _measure(setup: Setup) -> None:
 
 def _small_requests(compared: _Subjects, turns: int) -> None:
     rows: list[list[str | float]] = []
-    for way in ("requests", "httpx", "urllib.request"):
+    for way in ("requests.get", "requests.Session", "httpx.Client", "urllib.request"):
         samples = compared.sample(way, _SMALL_BYTES, turns, _PER_TURN)
         direct_ms = report.p50(samples.pop(_DIRECT))
         for mode, times_ms in samples.items():
@@ -89,7 +91,7 @@ def _small_requests(compared: _Subjects, turns: int) -> None:
 
 def _large_bodies(compared: _Subjects, turns: int) -> None:
     rows: list[list[str | float]] = []
-    for title, way in ("download", "requests"), ("upload", "upload"):
+    for title, way in ("download", "requests.Session"), ("upload", "upload"):
         sizes = LARGEST_MB // 10 * MB, LARGEST_MB * MB
         smaller, larger = (compared.sample(way, size, turns, 1) for size in sizes)
         for name in smaller:

@@ -145,7 +145,7 @@ class CallDispatcher:
         return http_records.brief(data, MAX_RECORDED_CALL_BYTES) if self._http_for(tool) else data
 
     async def _needs_approval(self, call: Call, args: dict[str, Any]) -> bool | Failure:
-        if http := self._http_for(call.tool):
+        if (http := self._http_for(call.tool)) and http.may_need_approval:
             with nesting.calling(), context.serving(call):
                 return await http.needs_approval(args)
         if not ((tool := self._invoker.tools.get(call.tool)) and tool.needs_approval):

@@ -31,7 +31,7 @@ class HttpCalls:
     def __init__(
         self, http: Http, invoker: ToolInvoker, limits: wire.AdvertisedLimits, redactor: Redactor
     ) -> None:
-        self._http, self._gateway = http, http._gateway
+        self.may_need_approval, self._gateway = http.needs_approval, http._gateway
         self._invoker, self._redactor = invoker, redactor
         self._value_bytes = limits.value_bytes
         self._limit = min(
@@ -43,8 +43,6 @@ class HttpCalls:
 
     async def needs_approval(self, args: dict[str, Any]) -> bool | Failure:
         """Nobody is asked about a request that is refused."""
-        if not self._http.needs_approval:
-            return False
         try:
             request = (await in_thread(self._prepare, args)).request
         except RequestError as error:

@@ -73,14 +73,14 @@ def _check_headers(headers: Headers, url: Url) -> Headers:
         key = fields.header_key(name)
         if part := fields.OVERRIDING_HEADERS.get(key):
             raise refused(f"A program cannot send {name}, which overrides the request's {part}.")
-        if key == "host" and not _is_own_host(value.strip(), url):
+        if key == "host" and value != url.origin.authority and not _is_own_host(value, url):
             raise refused("A program cannot set Host, which is always that of the URL.")
     return [(name, value.strip(" \t")) for name, value in headers]
 
 
 def _is_own_host(value: str, url: Url) -> bool:
     try:
-        return urls.parse(f"{url.origin.scheme}://{value}").origin == url.origin
+        return urls.parse(f"{url.origin.scheme}://{value.strip()}").origin == url.origin
     except ValueError:
         return False
 

@@ -103,6 +103,7 @@ def parse(text: str) -> Url:
     return Url(origin, path.decode(), query.decode() if has_query else None)
 
 
+@functools.lru_cache(maxsize=64)
 def _host(text: str) -> str:
     if "%" not in text and (address := addresses.parse(text)):
         return str(address)

@@ -3,10 +3,13 @@
 import asyncio
 import base64
 import os
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 import toolcell
+from tests.compat.releases import RELEASES, unpack
 from tests.harness import TOKEN
 from tests.http.direct import KEY
 from toolcell import Call, Http, Tool, ToolcellError
@@ -94,6 +97,15 @@ def test_resume_elsewhere_sends_the_approved_request_once_and_no_other_again(run
     assert [(it.method, it.body, it.all("x-key")) for it in web.requests[2:]] == [
         ("POST", download, [KEY])
     ]
+
+
+def test_sample_of_format_1_resumes_with_its_responses(box, network):
+    checkpoint = Path(__file__).with_name("format-1.checkpoint").read_bytes()
+    http = Http(["api.test"])
+    [pending] = box.resume(checkpoint, http=http).pending
+    assert pending.args["body_base64"] == "/wAK"
+    result = box.resume(checkpoint, deny={pending.id: "No."}, http=http)
+    assert (result.stdout, network.lookups) == ("café b'\\xff\\x00\\n' No.\n", [])
 
 
 def test_request_that_is_denied_or_no_longer_allowed_is_not_sent(run, box, web):
@@ -207,6 +219,15 @@ def test_definition_names_the_hosts_and_where_credentials_are_added(box):
     assert "HTTP" not in box.tool_definition()["description"]
     many = Http([f"host{number}.test" for number in range(5000)])
     assert " and more." in box.tool_definition(http=many, max_chars=3000)["description"]
+
+
+@pytest.mark.release
+def test_server_without_the_feature_says_so(tmp_path):
+    release, http = unpack(RELEASES[0], tmp_path), Http(["api.test"])
+    with release.server() as server, toolcell.Sandbox(server.url, token=TOKEN) as box:
+        for use in partial(box.run, "1"), box.tool_definition:
+            with pytest.raises(ToolcellError, match="this server has no http"):
+                use(http=http)
 
 
 def test_tool_is_no_function_and_its_name_is_free_without_http(box):

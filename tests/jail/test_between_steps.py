@@ -173,6 +173,15 @@ def test_save_and_end_relay_no_call_though_a_later_step_does(session, step):
     assert (called, "error" in reply) == (([step], False) if step == "continue" else ([], True))
 
 
+@pytest.mark.parametrize("step", ["save", "end", "continue"])
+def test_save_and_end_relay_no_web_request_either(session, step):
+    request = "call(1, tool='toolcell.http')"
+    session.value(HOSTILE + f"finish(); receive(); {request}; finish(receive()); time.sleep(600)")
+    tools = {"toolcell.http": lambda: None}
+    reply = session.value("", tools, session=step, chunks=True, tools=[], http=True)
+    assert ("error" in reply) == (step != "continue")
+
+
 def test_process_that_never_reads_its_steps_cannot_fill_the_broker(servers, mode):
     code = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])

@@ -83,7 +83,10 @@ class Budget:
     def replacing(self, size: int) -> contextlib.AbstractContextManager[None]:
         """Cap memory for work that frees `size` resident bytes as it goes."""
         room = self._bytes_above_peak() + size
-        return memory.soft_limit(resource.RLIMIT_DATA, memory.data_bytes() + room)
+        return memory.soft_limit(resource.RLIMIT_DATA, self._data_bytes() + room)
+
+    def _data_bytes(self) -> int:
+        return memory.data_bytes(self._link.descriptor)
 
     def _bytes_above_peak(self) -> int:
         used_bytes = memory.peak_bytes() if self._knows_memory else 0
@@ -95,13 +98,13 @@ class Budget:
     def _allow(self, used_bytes: int) -> None:
         free_bytes = self.memory_bytes - used_bytes
         room = max(free_bytes - self._reserve_bytes, free_bytes // 4, 0)
-        self._data_limit = memory.data_bytes() + room
+        self._data_limit = self._data_bytes() + room
 
     def spare_bytes(self) -> int:
         """Return how much the work that is running may still allocate."""
         if self._link.count_other_threads() or not self._knows_memory:
             return self._bytes_above_peak()
-        return self._data_limit - memory.data_bytes()
+        return self._data_limit - self._data_bytes()
 
     def _attempt(
         self, work: Callable[[], T], share: float, cap: contextlib.AbstractContextManager[None]

@@ -60,7 +60,7 @@ class Link:
         self.sizes = sizes
         self.chunk_bytes = sizes.chunk_bytes  # Each job sets it.
         self.lock = threading.RLock()
-        self._channel = channel
+        self._channel, self.descriptor = channel, channel.fileno()
         self._waited_s = self._waiting_since = 0.0
         self._decoder = framing.Decoder(sizes.message_bytes)
         self._reading = _thread.allocate_lock()

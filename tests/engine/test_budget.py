@@ -130,3 +130,23 @@ def test_daemon_thread_can_allocate_while_the_value_is_encoded(box):
         [[n] for n in range(30_000)]"""
     result = completed(box.run(code))
     assert (len(result.value), result.stderr) == (30_000, "")
+
+
+def test_measuring_the_memory_left_never_fails_a_native_threads_allocation(servers, mode):
+    """Rust aborts at such a failure, and polars starts its threads as a program may be ending."""
+    setup = """
+        import ctypes, mmap
+        failures = []
+        @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+        def allocate(_):
+            while True:
+                try:
+                    mmap.mmap(-1, 2**22, flags=mmap.MAP_PRIVATE).close()
+                except OSError:
+                    failures.append(1)
+        ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, allocate, None)"""
+    with sandbox(servers("--isolation", mode, "--policy", "full")) as box:
+        with box.session(setup=setup) as session:
+            for _ in range(20):
+                assert completed(session.run("{1}")).value == [1]  # A set is rendered under a cap.
+            assert completed(session.run("len(failures)")).value == 0

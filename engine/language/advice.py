@@ -104,8 +104,7 @@ def _native_code_used_tmp(case: _Case) -> bool:
 
 
 def _used_the_network(case: _Case) -> bool:
-    causes = network.causes(case.error)
-    if any(isinstance(each, OSError) and re.search(_NO_SOCKET, str(each)) for each in causes):
+    if network.lacked_a_socket(case.error):
         return True
     return isinstance(case.error, OSError) and _raised_inside(case, "socket")
 
@@ -145,7 +144,9 @@ def _explain_name(case: _Case) -> str | None:
 
 def _usable_packages(case: _Case) -> str:
     modules = find_installed([path for path in sys.path if path != case.run.workspace]).modules
-    listed = ", ".join(modules[:_MAX_PACKAGES]) or "none"
+    if network.JOB.has_http:
+        modules = [*network.installed_http_packages(), *modules]
+    listed = ", ".join(dict.fromkeys(modules[:_MAX_PACKAGES])) or "none"
     more = " and more" if modules[_MAX_PACKAGES:] else ""
     for_http = f" {network.suggest_http()}" if network.JOB.has_http else ""
     return f"Use the standard library or these packages: {listed}{more}.{for_http}"
@@ -234,7 +235,6 @@ _TABLE: tuple[tuple[_Cause, str | Callable[[_Case], str | None] | None], ...] = 
     (_Cause(text="database or disk is full"), _explain_full_workspace),
     # Its message is already the advice.
     (_Cause(text=f"{policy.NO_PROCESSES}|{_NO_SOCKET}"), None),
-    (_Cause(when=lambda case: network.failure_behind(case.error)), _explain_request),
     (_Cause(OSError, errnos=(errno.ENOSPC, errno.EFBIG, errno.EDQUOT)), _explain_full_workspace),
     (
         _Cause(OSError, errnos=(errno.EMFILE,)),
@@ -256,10 +256,13 @@ _TABLE: tuple[tuple[_Cause, str | Callable[[_Case], str | None] | None], ...] = 
         _Cause(OSError, when=lambda case: _raised_inside(case, "multiprocessing")),
         f"{policy.NO_PROCESSES[0].upper()}{policy.NO_PROCESSES[1:]}.",
     ),
-    (_Cause(when=_used_the_network), _explain_no_socket),
     (
         _Cause(OSError, errnos=(errno.EACCES, errno.EROFS, errno.ENOENT), when=_path_is_off_limits),
         "A program has only its working directory, where mounted folders are read-only. "
         "Use a relative path, or the tempfile module.",
     ),
+    (_Cause(when=lambda case: network.failure_behind(case.error)), _explain_request),
+    (_Cause(when=_used_the_network), _explain_no_socket),
+    # The words of Rust's HTTP client, which polars uses.
+    (_Cause(text="No CA certificates were loaded|error sending request"), _explain_no_socket),
 )

@@ -124,7 +124,7 @@ def _line(error: BaseException, filename: str) -> int | None:
 
 def _traceback(error: BaseException) -> str:
     whole = traceback.TracebackException.from_exception(error)
-    if network.failure_behind(error):
+    if network.failure_behind(error) or network.lacked_a_socket(error):
         _leave_out_libraries(whole)
     parts = [whole]
     while parts:

@@ -15,8 +15,9 @@ HTTP_MODULES = (
 )
 
 # The failures of a request that the server may have received.
-AFTER_SENDING = ("ReadTimeout", "ProtocolError", "DecodingError")
-_TEMPORARY = ("ResolveError", "ConnectError", "TLSError", "ConnectTimeout", *AFTER_SENDING)
+_BROKEN_OFF = ("ReadTimeout", "ProtocolError", "DecodingError")
+AFTER_SENDING = (*_BROKEN_OFF, "ReadError")
+_TEMPORARY = ("ResolveError", "ConnectError", "TLSError", "ConnectTimeout", *_BROKEN_OFF)
 _MARK = "_failed_request"
 _MAX_CAUSES = 50
 
@@ -65,6 +66,11 @@ def failure_of(error: BaseException | None) -> FailedRequest | None:
 
 def failure_behind(error: BaseException) -> FailedRequest | None:
     return next(filter(None, map(failure_of, causes(error))), None)
+
+
+def lacked_a_socket(error: BaseException) -> bool:
+    found = (each for each in causes(error) if isinstance(each, OSError))
+    return any(NO_NETWORK in (text := str(each)) or NO_SOCKETS in text for each in found)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

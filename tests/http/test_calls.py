@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -97,6 +98,42 @@ def test_resume_elsewhere_sends_the_approved_request_once_and_no_other_again(run
     assert [(it.method, it.body, it.all("x-key")) for it in web.requests[2:]] == [
         ("POST", download, [KEY])
     ]
+
+
+@pytest.mark.parametrize("body", ["json={'order': order}", "files={'order': order}"])
+def test_request_that_was_cut_off_is_not_sent_again_by_a_retry(box, web, body):
+    def cut_off(call):
+        if call.tool == "cut":
+            raise InterruptedError
+
+    def hold(handler):
+        arrived.set()
+        handler.hang() if len(web.requests) == 1 else handler.reply()
+
+    code = f"""
+        import asyncio, httpx
+        async def post(order):
+            for attempt in range(3):
+                try:
+                    response = await client.post(URL, {body}, headers={{"Try": str(attempt)}})
+                    return response.status_code
+                except httpx.ReadError as error:
+                    message = str(error)
+            return message
+        async def stop():
+            await wait()
+            try:
+                await cut()
+            except ToolError:
+                pass
+        client = httpx.AsyncClient()
+        (await asyncio.gather(post("one"), stop()))[0], await post("another")"""
+    arrived, web.routes["/"], http = threading.Event(), hold, guarded(web)
+    tools = [Tool("wait", lambda: arrived.wait(60)), Tool("cut", lambda: None)]
+    with pytest.raises(InterruptedError) as raised:
+        box.run(code, tools, inputs={"URL": web.url}, http=http, pausable=True, on_call=cut_off)
+    first, second = box.resume(raised.value.checkpoint, tools, http=http).value
+    assert ("may have taken effect" in first, second, len(web.requests)) == (True, 200, 2)
 
 
 def test_sample_of_format_1_resumes_with_its_responses(box, network):

@@ -133,6 +133,15 @@ def _time_out(*_):
     raise httpcore.ConnectTimeout("timed out")
 
 
+def test_response_that_is_too_large_is_no_error_of_connecting_and_is_not_retried(box, web):
+    web.routes["/large"] = lambda handler: handler.reply(bytes(2000))
+    http = Http([web.url], ssl=web.ca_file, max_response_mb=0.001)
+    result = box.run(f"{GETS}classes(URL)", inputs={"URL": f"{web.url}/large"}, http=http)
+    kinds = completed(result).value
+    assert (kinds["requests"], kinds["httpx"]) == (CONNECTION_ERRORS["requests"], "httpx.ReadError")
+    assert len(web.requests) == len(kinds)
+
+
 def test_refusal_is_the_librarys_own_error_and_is_not_retried(box, web, plain_web):
     code = f"{GETS}[classes(URL), [str(it) for it in errors(URL).values()]]"
     result = completed(box.run(code, inputs={"URL": plain_web.url}, http=allow(web)))

@@ -55,3 +55,27 @@ def test_strict_policy_admits_the_libraries_only_with_http(box, web):
 def test_forgotten_await_that_would_leave_requests_unmade_is_an_error(box, web):
     code = "async def main():\n    pass\nmain()\nprint('done')"
     assert "never awaited" in box.run(code, http=allow(web)).error.message
+
+
+def test_request_without_http_shows_the_advice_and_none_of_the_librarys_frames(box, plain_web):
+    result = box.run(f"import requests\nrequests.get({plain_web.url!r})")
+    assert "programs have no network" in result.error.message
+    assert "-packages" not in result.text()
+
+
+def test_failed_request_does_not_hide_the_advice_for_a_later_error(box, web, plain_web):
+    code = f"""
+        import urllib.request
+        try:
+            urllib.request.urlopen({plain_web.url!r})
+        except OSError:
+            open("/data/x.csv")"""
+    assert "Use a relative path" in box.run(code, http=allow(web)).error.message
+
+
+@pytest.mark.slow
+def test_polars_is_told_how_to_download(box, plain_web):
+    result = box.run(
+        f"import polars\npolars.read_csv({plain_web.url + '/a.csv'!r})", http=allow(plain_web)
+    )
+    assert COVERED in result.error.message, result.text()

@@ -20,6 +20,7 @@ from toolcell._client.connection import SandboxConnection
 from toolcell._client.http_calls import HttpCalls
 from toolcell._client.invoke import Deferred, Failure, ResultWithBody, ToolInvoker
 from toolcell._client.journal import Journal
+from toolcell._client.workers import in_thread
 from toolcell._errors import bad_server
 from toolcell._result import Call
 from toolcell._shared import program_json
@@ -54,6 +55,7 @@ class Gate(CallDispatcher):
         self._held: set[str] = set()  # The executor may ask for each once more.
         self._in_order = asyncio.Lock()  # Fetching arguments must not let a later call overtake.
         self._running: set[asyncio.Future[None]] = set()
+        self._unknown_requests: set[bytes] = set()  # Cut off, so a library may try them again.
         self._closed = False
         waiting = (it for it in journal.entries.values() if it.stage in ("waiting", "deferred"))
         self._shown_bytes = sum(len(it.args) for it in waiting if it.approval != "granted")
@@ -93,6 +95,10 @@ class Gate(CallDispatcher):
             else:
                 call, data = await self._receive(request, reserved)
                 if known := self._unrepeated.pop(call.id, None):
+                    if known.stage == "running" and (
+                        request_id := await self._identify(known, data)
+                    ):
+                        self._unknown_requests.add(request_id)
                     return self._replay(id, known)
                 if self._unrepeated or self.difference:
                     return await self._diverge(id, f"called {_describe(call, data)}")
@@ -106,9 +112,17 @@ class Gate(CallDispatcher):
             failure = Failure(entry.error or "", type=entry.error_type)
             return self._reply(id, ResultWithBody.of(bytes(entry.result), entry.body) or failure)[0]
         if entry.stage == "running":
-            return self._reply(id, Failure(_OUTCOME_UNKNOWN))[0]
+            return self._reply(id, self._outcome_unknown(entry))[0]
         self._held.add(entry.id)
         return _hold(id, entry)
+
+    def _outcome_unknown(self, entry: Entry) -> Failure:
+        return Failure(_OUTCOME_UNKNOWN, type="ReadError" if self._http_for(entry.tool) else None)
+
+    async def _identify(self, entry: Entry, data: bytes | Failure) -> bytes | None:
+        if not self._http_for(entry.tool) or isinstance(data, Failure):
+            return None
+        return await in_thread(http_records.identity, data)
 
     async def _diverge(self, id: wire.Id, what: str) -> bytes:
         if not self.difference:
@@ -132,6 +146,11 @@ class Gate(CallDispatcher):
             if shown is not None and journal.count(len(record)):
                 entry.args = Raw(record)
         if entry.approval != "granted":
+            if (
+                self._unknown_requests
+                and await self._identify(entry, data) in self._unknown_requests
+            ):
+                return await self._answer(id, entry, self._outcome_unknown(entry))
             if (gated := await self._needs_approval(journal.call(entry), args)) is True:
                 return await self._wait(id, entry, data, needs_approval=True)
             if gated:

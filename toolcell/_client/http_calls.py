@@ -91,7 +91,7 @@ class HttpCalls:
         data, rest = http_messages.encode(response, body)
         if len(data) + len(rest) >= self._value_bytes:
             message = "The request was made, but its response is over the limit (--max-value-mb)."
-            return Failure(message, ran=True, type="Refused")
+            return Failure(message, ran=True, type="ReadError")
         return ResultWithBody.of(data, rest)
 
     def _failure(self, error: RequestError) -> Failure:

@@ -1,10 +1,12 @@
 """A request as `Result.calls` and a checkpoint keep it: as JSON, whichever way its body came."""
 
+import hashlib
 from typing import Any
 
 import msgspec
 
 from toolcell._shared import http_messages, program_json
+from toolcell._shared.decoding import DECODE_ERRORS
 from toolcell._shared.protocol import HTTP_TOOL
 from toolcell._shared.redaction import HIDDEN
 
@@ -42,6 +44,25 @@ def _encode(members: dict[str, Any]) -> bytes:
     """The headers go last, as they matter least to a reader."""
     last = {name: members.pop(name) for name in ["headers"] if name in members}
     return msgspec.json.encode(members | last)
+
+
+def identity(data: bytes) -> bytes | None:
+    """Return what a client's retry of this request shares with it, or None if a retry is harmless.
+
+    Its headers may differ, and so may a multipart body, whose boundary is random.
+    """
+    head, raw_body = http_messages.split(data)
+    try:
+        request = msgspec.json.decode(head, type=http_messages.Request)
+    except DECODE_ERRORS:
+        return None
+    if (method := request.method.upper()) in http_messages.SAFE_METHODS:
+        return None
+    body = raw_body or request.body_base64 or request.body.encode()
+    digest = hashlib.sha256(f"{method} {request.url} {len(body)}".encode())
+    if "multipart/" not in str(request.headers).lower():
+        digest.update(body)
+    return digest.digest()
 
 
 def shown(tool: str, args: dict[str, Any] | None) -> dict[str, Any] | None:

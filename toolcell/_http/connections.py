@@ -23,12 +23,12 @@ from toolcell._http.rules import Hosts
 from toolcell._http.transfer import Transfer
 from toolcell._http.urls import Origin
 from toolcell._shared import forks
+from toolcell._shared.http_messages import SAFE_METHODS
 
 _MAX_IDLE = 64
 _KEEP_ALIVE_S = 5
 _ADDRESSES_IN_TIME = 4
 _WRITE_BYTES = 2**18  # httpcore copies the rest of a buffer after each partial write.
-_SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _UNUSED_CONTEXT = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
 # At DEBUG, httpcore logs a response's headers, whose secrets have yet to be hidden.
@@ -82,7 +82,7 @@ class Connections:
             try:
                 return self._exchange(kept, outgoing, transfer)
             except _NoAnswerError:  # The server may have closed it just as the request left.
-                if request.method not in _SAFE_METHODS:
+                if request.method not in SAFE_METHODS:
                     raise
         timeout_s = self._within_limit(request.connect_timeout_s)
         return self._exchange(

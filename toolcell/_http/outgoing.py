@@ -17,6 +17,7 @@ _MAX_METHOD_CHARS = 32
 _NEVER_SENT = ("TRACE", "TRACK", "CONNECT")  # They echo a request's headers, or open a tunnel.
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _BYTES_PER_HEADER = 4
+_NOT_A_FORM = "If its body is not a form, give that a Content-Type."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def check(request: Request, raw_body: bytes | memoryview) -> CheckedRequest:
     checked = CheckedRequest(method, url, headers, bodies[0] if bodies else b"", *timeouts)
     names = fields.METHOD_PARAMS
     if fields.query_has((url.query or "").encode(), names) or _form_has(checked, names):
-        raise refused("A parameter cannot override the request's method. Use the method itself.")
+        raise refused(f"A parameter cannot override the request's method. {_NOT_A_FORM}")
     return checked
 
 
@@ -133,7 +134,7 @@ def _target(request: CheckedRequest, params: Sequence[Credential]) -> bytes:
     if _form_has(request, names := tuple(added)):
         raise refused(
             f"These parameters are added to the request, so leave them out: {', '.join(names)}. "
-            "If its body is not a form, give that a Content-Type."
+            f"{_NOT_A_FORM}"
         )
     given = filter(None, (query or "").encode().split(b"&"))
     kept = [pair for pair in given if not fields.query_has(pair, names)]

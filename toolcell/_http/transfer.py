@@ -50,7 +50,7 @@ class Transfer:
     def check_size(self, size: int) -> None:
         if size > self._max_bytes:
             raise RequestError(
-                "Refused",
+                "ReadError",
                 f"The request was made, but its response is over the limit of "
                 f"{self._max_bytes / MB:.3g} MB ({self._limit_name}). Ask for less at a time.",
                 was_answered=True,

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")  # Sending one twice does no harm.
 _MAX_INLINE_BYTES = 32768
 
 # The `type` of a call's failure. A call that a person has denied has none.
@@ -22,6 +23,7 @@ ErrorType = Literal[
     "ReadTimeout",
     "ProtocolError",  # The connection ended early, or the answer was not HTTP.
     "DecodingError",
+    "ReadError",  # It was sent, or may have been, but its response is too large or has been lost.
 ]
 Headers = list[tuple[str, str]]
 _Seconds = Annotated[float, Meta(gt=0)]

@@ -12,7 +12,7 @@ _WELL_KNOWN = (
     "xlsxwriter xlrd cv2 skimage torch tensorflow jax xgboost lightgbm numba nltk spacy geopandas "
     "shapely xarray yaml jinja2 markdown tabulate dateutil pydantic cryptography"
 )
-# The server's own dependencies, installers, and clients for a network that programs do not have.
+# The server's own dependencies, installers, and clients that are of no use without `http`.
 _OF_NO_USE = (
     "toolcell click cloudpickle h11 msgspec prometheus_client psutil pyseccomp structlog tzdata "
     "uvloop websockets pip setuptools pkg_resources wheel uv requests httpx aiohttp urllib3 boto3"

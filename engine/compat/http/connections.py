@@ -88,6 +88,8 @@ def _urllib3_error(connection: Any, failure: network.FailedRequest, error: OSErr
             return errors.ConnectTimeoutError(connection, failure.message)
         case "ReadTimeout":
             return errors.ReadTimeoutError(connection, None, failure.message)
+        case "ReadError":
+            return errors.ProtocolError(failure.message)
         case "DecodingError":
             return errors.DecodeError(failure.message)
     return errors.NewConnectionError(connection, failure.message)

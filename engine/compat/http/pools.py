@@ -20,6 +20,7 @@ _PIECE_BYTES = 65536  # As much as httpcore reads from a socket at once.
 _ERRORS: dict[str | None, str] = {
     "ConnectTimeout": "ConnectTimeout",
     "ReadTimeout": "ReadTimeout",
+    "ReadError": "ReadError",
     "ProtocolError": "RemoteProtocolError",
 }
 

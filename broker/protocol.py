@@ -18,7 +18,7 @@ from toolcell._shared.protocol import EndingReason, Isolation, Policy, Stream
 # What a client may ask for beyond a plain run. Add a name with each new capability.
 FEATURES = (
     *("binary", "catalog", "check", "chunks", "http", "large_state", "pausing", "sessions"),
-    *("state", "stdin", "stream"),
+    *("state", "stdin", "stream", "trace"),
 )
 
 if typing.TYPE_CHECKING:
@@ -33,11 +33,17 @@ else:
     )
 
 
+_TraceId = Annotated[
+    str, Meta(pattern="^[0-9a-f]{32}$", max_length=32, description="A W3C trace id, for the log.")
+]
+
+
 class ExecuteParams(JobBase, frozen=True):
     """A program to run, with its tools, its data and its limits."""
 
     policy: Policy | None = None
     limits: RequestedLimits | None = None
+    trace_id: _TraceId | None = None
 
 
 class NoParams(Payload, frozen=True):

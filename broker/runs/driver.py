@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from broker import metrics
@@ -44,7 +44,7 @@ class RelayDriver:
     def __init__(
         self,
         relay: Relay,
-        run_id: str,
+        log_fields: Mapping[str, str],
         client: Client,
         executor: Executor,
         output: Output,
@@ -54,7 +54,7 @@ class RelayDriver:
         self.clock = Clock()
         self.drained = asyncio.Event()  # Set if the socket ends before the run does.
         self.job_was_never_read = executor.channel.transport.is_closing()  # It was never sent.
-        self._run_id, self._client, self._executor = run_id, client, executor
+        self._log_fields, self._client, self._executor = log_fields, client, executor
         self._output, self._end_run = output, end_run
 
     async def listen(self) -> None:
@@ -115,7 +115,7 @@ class RelayDriver:
         _counter(call.outcome).inc()
         log.info(
             "tool_call",
-            run_id=self._run_id,
+            **self._log_fields,
             tool=call.tool,
             outcome=call.outcome,
             args_bytes=call.args_bytes,

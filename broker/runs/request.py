@@ -20,12 +20,14 @@ class CheckedRequest(Struct, frozen=True):
     job: Job  # Without the inputs and the tools' schemas, which are large once decoded.
     limits: Limits
     message: bytes  # What the executor is sent.
+    trace_id: str | None = None
 
 
 def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     """Return the request with its defaults filled in, or raise `RpcError`."""
     params = msgspec.structs.asdict(jsonrpc.convert(raw, ExecuteParams))
     limits = _resolve_limits(params.pop("limits"), identity.ceilings)
+    trace_id = params.pop("trace_id")
     loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
         params["tools"], params["http"] = (), False
@@ -48,7 +50,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
         )
     tools = job.tools and tuple(ToolSpec(tool.name) for tool in job.tools)
     job = msgspec.structs.replace(job, tools=tools, inputs=None)
-    return CheckedRequest(job, limits, message)
+    return CheckedRequest(job, limits, message, trace_id)
 
 
 def check_blob_size(what: str, blob: Blob, max_bytes: int, flag: str) -> None:

@@ -52,6 +52,9 @@ class Run:
         self._id, self._request, self._client, self._pool = id, request, client, pool
         self._sizes = pool.config.sizes
         self._run_id = os.urandom(8).hex()
+        self._ids = {"run_id": self._run_id}  # In each of the run's events.
+        if request.trace_id:
+            self._ids["trace_id"] = request.trace_id
         self._requested_at = time.monotonic()
         self._lease: Lease | None = None
         self._verdict: Verdict | None = None
@@ -155,7 +158,7 @@ class Run:
         output = Output(executor, limits.output_bytes, self._stream if request.job.stream else None)
         try:
             relay = Relay(request, self._sizes, self._client.request_ids, time.monotonic)
-            driver = RelayDriver(relay, self._run_id, self._client, executor, output, self.end)
+            driver = RelayDriver(relay, self._ids, self._client, executor, output, self.end)
             self.driver = driver
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(driver.listen())]
@@ -305,7 +308,7 @@ class Run:
         program = self._request.job.code.encode()
         log.info(
             "run_finished",
-            run_id=self._run_id,
+            **self._ids,
             outcome=outcome,
             program_sha256=hashlib.sha256(program).hexdigest(),
             program_bytes=len(program),

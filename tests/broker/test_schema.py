@@ -84,6 +84,7 @@ def test_real_exchange_fits_the_schema_and_has_every_kind_of_message():
             "state",
             "stdin",
             "stream",
+            "trace",
         ]
         assert client.ask("cancel")["result"] is False
         assert client.ask("read", blob=1, offset=0, length=1)["error"]["code"] == -32602

@@ -13,6 +13,7 @@ NO_RUN_IN_FLIGHT = "no run is in flight"
 CHUNK_MARK = b"BLOB"
 CHUNK_HEADER = struct.Struct(">4sQ")
 HTTP_TOOL = "toolcell.http"  # What a run with `http` calls for each request.
+SERVER_MEMORY = "server_memory"  # The `limit` of a run that was stopped because the server is full.
 
 Isolation = Literal["namespaces", "landlock"]
 Policy = Literal["strict", "standard", "full"]  # From the tightest to the loosest.

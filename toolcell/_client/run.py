@@ -24,7 +24,7 @@ from toolcell._client.settings import ClientSettings
 from toolcell._client.workers import in_thread
 from toolcell._errors import ConnectionLostError, ToolcellError, TryAgainError, bad_server
 from toolcell._result import Call, Result, RunError, Status
-from toolcell._shared.protocol import Code, SessionStep
+from toolcell._shared.protocol import SERVER_MEMORY, Code, SessionStep
 
 _CANCEL_TIMEOUT_S = 2
 # How long a run may take beyond the server's own limits on time, for the queue and the transfers.
@@ -255,6 +255,8 @@ class ClientRun:
                 raise ToolcellError(failure.message, failure.code, retryable=at_limit)
             report = wire.convert(failure.data, wire.RunReport)
             status, error_type = _KILL_CODES[failure.code]
+            if failure.code == Code.CRASHED and report.limit == SERVER_MEMORY:
+                error_type = "ServerFull"
             error: RunError | None = RunError(error_type, failure.message)
             delivered = delivery.Delivered(state=self._prepared.state)
             if report.session_alive:  # The process will not offer them again.

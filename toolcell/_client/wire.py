@@ -158,6 +158,7 @@ class RunReport(Struct, frozen=True):
     error: RunError | None = None
     usage: Usage = Usage()
     session_alive: bool | None = None
+    limit: str | None = None  # The one at which the run was stopped.
 
 
 # What an error message calls a struct, where that is not the name of its class.

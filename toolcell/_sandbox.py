@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
 
-from toolcell._client import pausing
+from toolcell._client import pausing, tracing
 from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_callbacks
 from toolcell._client.core import ClientCore, notice_closed_sockets
 from toolcell._client.endpoint import Endpoint
@@ -120,9 +120,10 @@ class AsyncSandbox(_SandboxBase):
 
     async def run(self, code: str, tools: Tools = (), **options: Unpack[Options]) -> Result:
         """Run `code` in a fresh process, with `tools` as functions. Cancelling cancels the run."""
-        prepared = PreparedRun(code, tools, options)
-        await notice_closed_sockets()
-        return await self._core.run(prepared, asyncio.create_task)
+        with tracing.run_span("run") as span:
+            prepared = PreparedRun(code, tools, options)
+            await notice_closed_sockets()
+            return span.record_result(await self._core.run(prepared, asyncio.create_task))
 
     async def resume(
         self,
@@ -135,9 +136,10 @@ class AsyncSandbox(_SandboxBase):
         **options: Unpack[ResumeOptions],
     ) -> Result:
         """Go on with a paused run. The arguments are as on `Sandbox`."""
-        decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
-        job = await in_thread(pausing.restore, checkpoint, tools, decisions, options, redactor)
-        return await resume_anywhere(self._core, job, asyncio.create_task)
+        with tracing.run_span("run", resumed=True) as span:
+            decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
+            job = await in_thread(pausing.restore, checkpoint, tools, decisions, options, redactor)
+            return span.record_result(await resume_anywhere(self._core, job, asyncio.create_task))
 
     def session(
         self,
@@ -203,11 +205,13 @@ class Sandbox(_SandboxBase):
 
     def run(self, code: str, tools: Tools = (), **options: Unpack[Options]) -> Result:
         """Run `code` in a fresh process, with `tools` as functions. Ctrl-C cancels the run."""
-        callbacks: CallbackQueue = queue.SimpleQueue()
-        prepared = PreparedRun(code, tools, queue_callbacks(options, callbacks))
-        return self._loops.wait(
-            lambda: self._core.run(prepared, self._loops.start_tool), callbacks, prepared
-        )
+        with tracing.run_span("run") as span:
+            callbacks: CallbackQueue = queue.SimpleQueue()
+            prepared = PreparedRun(code, tools, queue_callbacks(options, callbacks))
+            result = self._loops.wait(
+                lambda: self._core.run(prepared, self._loops.start_tool), callbacks, prepared
+            )
+            return span.record_result(result)
 
     def resume(
         self,
@@ -224,13 +228,15 @@ class Sandbox(_SandboxBase):
         `approve` has the ids of calls to make, `deny` those that raise `ToolError`, each with a
         message, and `results` those of deferred calls, each with its value. Others stay pending.
         """
-        callbacks: CallbackQueue = queue.SimpleQueue()
-        decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
-        queued = queue_callbacks(options, callbacks)
-        job = pausing.restore(checkpoint, tools, decisions, queued, redactor)
-        return self._loops.wait(
-            lambda: resume_anywhere(self._core, job, self._loops.start_tool), callbacks, job
-        )
+        with tracing.run_span("run", resumed=True) as span:
+            callbacks: CallbackQueue = queue.SimpleQueue()
+            decisions, redactor = Decisions(approve, deny, results), self._core.settings.redactor
+            queued = queue_callbacks(options, callbacks)
+            job = pausing.restore(checkpoint, tools, decisions, queued, redactor)
+            result = self._loops.wait(
+                lambda: resume_anywhere(self._core, job, self._loops.start_tool), callbacks, job
+            )
+            return span.record_result(result)
 
     def session(
         self,

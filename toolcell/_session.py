@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
-from toolcell._client import pausing
+from toolcell._client import pausing, tracing
 from toolcell._client.blocking import BackgroundLoops, CallbackQueue, queue_callbacks
 from toolcell._client.core import ClientCore, notice_closed_sockets
 from toolcell._client.journal import Decisions
@@ -66,8 +66,10 @@ class AsyncSession(_SessionBase):
         self, code: str, tools: Tools | None = None, **options: Unpack[Options]
     ) -> Result:
         """Run one step. `tools` replaces the session's. Cancelling interrupts the step."""
-        await notice_closed_sockets()
-        return await self._session.run(self._session.jobs.step(code, tools, options))
+        with tracing.run_span("step") as span:
+            await notice_closed_sockets()
+            job = self._session.jobs.step(code, tools, options)
+            return span.record_result(await self._session.run(job))
 
     async def resume(
         self,
@@ -80,10 +82,11 @@ class AsyncSession(_SessionBase):
         **options: Unpack[ResumeOptions],
     ) -> Result:
         """Go on with a paused step of any session. This session then continues from that step."""
-        options |= self._session.jobs.callbacks(options)
-        decisions = Decisions(approve, deny, results)
-        job = await in_thread(self._restore, checkpoint, tools, decisions, options)
-        return await self._session.resume(job)
+        with tracing.run_span("step", resumed=True) as span:
+            options |= self._session.jobs.callbacks(options)
+            decisions = Decisions(approve, deny, results)
+            job = await in_thread(self._restore, checkpoint, tools, decisions, options)
+            return span.record_result(await self._session.resume(job))
 
     async def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""
@@ -128,9 +131,11 @@ class Session(_SessionBase):
 
     def run(self, code: str, tools: Tools | None = None, **options: Unpack[Options]) -> Result:
         """Run one step. `tools` replaces the session's. Ctrl-C interrupts the step."""
-        callbacks, queued = self._queue_callbacks(options)
-        job = self._session.jobs.step(code, tools, options | queued)
-        return self._loops.wait(lambda: self._session.run(job), callbacks, job)
+        with tracing.run_span("step") as span:
+            callbacks, queued = self._queue_callbacks(options)
+            job = self._session.jobs.step(code, tools, options | queued)
+            result = self._loops.wait(lambda: self._session.run(job), callbacks, job)
+            return span.record_result(result)
 
     def resume(
         self,
@@ -143,9 +148,12 @@ class Session(_SessionBase):
         **options: Unpack[ResumeOptions],
     ) -> Result:
         """Go on with a paused step of any session. This session then continues from that step."""
-        callbacks, queued = self._queue_callbacks(options)
-        job = self._restore(checkpoint, tools, Decisions(approve, deny, results), options | queued)
-        return self._loops.wait(lambda: self._session.resume(job), callbacks, job)
+        with tracing.run_span("step", resumed=True) as span:
+            callbacks, queued = self._queue_callbacks(options)
+            decisions = Decisions(approve, deny, results)
+            job = self._restore(checkpoint, tools, decisions, options | queued)
+            result = self._loops.wait(lambda: self._session.resume(job), callbacks, job)
+            return span.record_result(result)
 
     def save(self) -> bytes:
         """Return the variables and files, for `state=` in any session or run."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from toolcell._client import http_records, nesting, wire
+from toolcell._client import http_records, nesting, tracing, wire
 from toolcell._client.arguments import (
     MAX_RECORDED_CALL_BYTES,
     ArgumentReader,
@@ -35,6 +35,7 @@ _MAX_ERROR_CHARS = 4000
 # Once a run's records hold this much of its calls' errors, they keep only the start of each.
 _MAX_RECORDED_ERROR_CHARS = 4_000_000
 _SHORT_ERROR_CHARS = 200
+_CANNOT_ASK = "needs approval, which cannot be asked for here"
 _ENVELOPE_BYTES = 1024  # Room for the JSON-RPC members around a result.
 
 
@@ -92,25 +93,33 @@ class CallDispatcher:
         self, id: wire.Id, request: wire.CallRequest, reserved: Reservation
     ) -> bytes:
         call, data = await self._receive(request, reserved)
-        args = await self._decode(call, data, reserved)
-        outcome: bytes | Failure
-        if isinstance(args, Failure):
-            outcome = args
-        else:
-            assert isinstance(data, bytes)
-            copy = self._copies.copy(self._as_recorded(call.tool, data))
-            call = dataclasses.replace(call, args=http_records.shown(call.tool, copy))
-            self._records[call.id] = call
-            await self._on_call(call)
-            if gated := await self._needs_approval(call, args):
-                refusal = Failure(f"{call.tool} needs approval, which cannot be asked for here")
-                outcome = refusal if gated is True else gated
+        with self._span(call.tool, call.id) as span:
+            args = await self._decode(call, data, reserved)
+            outcome: bytes | Failure
+            if isinstance(args, Failure):
+                outcome = args
             else:
-                call, outcome = await self._invoke(call, args)
-        reply, outcome = self._reply(id, outcome)
-        call = self._records[call.id] = self._finished(call, outcome)
+                assert isinstance(data, bytes)
+                copy = self._copies.copy(self._as_recorded(call.tool, data))
+                call = dataclasses.replace(call, args=http_records.shown(call.tool, copy))
+                self._records[call.id] = call
+                await self._on_call(call)
+                if gated := await self._needs_approval(call, args):
+                    refusal = Failure(f"{call.tool} {_CANNOT_ASK}")
+                    outcome = refusal if gated is True else gated
+                else:
+                    call, outcome = await self._invoke(call, args, span)
+            reply, outcome = self._reply(id, outcome)
+            call = self._records[call.id] = self._finished(call, outcome)
+            span.record_call(call, outcome.type if isinstance(outcome, Failure) else None)
         await self._on_call(call)
         return reply
+
+    def _span(self, tool: str, call_id: str) -> tracing.Span:
+        is_http = self._http_for(tool) is not None
+        if not is_http and tool not in self._invoker.tools:  # The program has made the name up.
+            return tracing.UNTRACED
+        return tracing.call_span(tool, call_id, is_http=is_http)
 
     async def _receive(
         self, request: wire.CallRequest, reserved: Reservation
@@ -153,11 +162,13 @@ class CallDispatcher:
         with nesting.calling(), context.serving(call):
             return await self._invoker.needs_approval(tool, args)
 
-    async def _invoke(self, call: Call, args: dict[str, Any]) -> tuple[Call, bytes | Failure]:
+    async def _invoke(
+        self, call: Call, args: dict[str, Any], span: tracing.Span
+    ) -> tuple[Call, bytes | Failure]:
         """Return the call with its duration, and the tool's result as JSON."""
         started, is_small = time.perf_counter(), call.args is not None
         if http := self._http_for(call.tool):
-            outcome = await http.invoke(args)
+            outcome = await http.invoke(args, span)
         else:
             with nesting.calling(), context.serving(call):
                 outcome = await self._invoker.invoke(call.tool, args, args_are_small=is_small)

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Raw
 
-from toolcell._client import http_records, wire
+from toolcell._client import http_records, tracing, wire
 from toolcell._client.arguments import Reservation
 from toolcell._client.blobs import BlobTransfers
 from toolcell._client.call_ids import CallIds
@@ -105,7 +105,11 @@ class Gate(CallDispatcher):
                 self._journal.add(entry := Entry(call.id, call.tool, "waiting"))
         if self.difference or entry.stage != "waiting" or entry.approval == "needed":
             return _hold(id, entry)
-        return await self._decide(id, entry, data, reserved)
+        with self._span(entry.tool, entry.id) as span:
+            reply = await self._decide(id, entry, data, reserved, span)
+            if span is not tracing.UNTRACED:
+                span.record_call(self._journal.call(entry), entry.error_type)
+        return reply
 
     def _replay(self, id: wire.Id, entry: Entry) -> bytes:
         if entry.stage in ("succeeded", "failed"):
@@ -132,7 +136,12 @@ class Gate(CallDispatcher):
         return wire.error(id, Code.HELD, "unknown")
 
     async def _decide(
-        self, id: wire.Id, entry: Entry, data: bytes | Failure, reserved: Reservation
+        self,
+        id: wire.Id,
+        entry: Entry,
+        data: bytes | Failure,
+        reserved: Reservation,
+        span: tracing.Span,
     ) -> bytes:
         """Run a call that is new or approved, unless it must wait or is wrong."""
         journal = self._journal
@@ -161,7 +170,7 @@ class Gate(CallDispatcher):
         self._running.add(finished := asyncio.get_running_loop().create_future())
         try:
             await self._on_call(journal.call(entry))
-            call, outcome = await self._invoke(journal.call(entry), args)
+            call, outcome = await self._invoke(journal.call(entry), args, span)
             entry.duration_ms = call.duration_ms
             if isinstance(outcome, Deferred):
                 return await self._wait(id, entry, data, needs_approval=outcome.needs_approval)

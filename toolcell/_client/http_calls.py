@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from toolcell._client import tool_threads, wire
+from toolcell._client import tool_threads, tracing, wire
 from toolcell._client.invoke import Failure, ResultWithBody, ToolInvoker
 from toolcell._client.workers import in_thread
 from toolcell._errors import ToolcellError
@@ -56,11 +56,11 @@ class HttpCalls:
         rules = self._gateway.approval_rules
         return any(rule.may_match(request.method, request.url) for rule in rules)
 
-    async def invoke(self, args: dict[str, Any]) -> bytes | Failure:
+    async def invoke(self, args: dict[str, Any], span: tracing.Span) -> bytes | Failure:
         transfer, timeout_s = Transfer(*self._limit, self._large_turns), self._gateway.timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                return await tool_threads.call(HTTP_TOOL, self._send, args, transfer)
+                return await tool_threads.call(HTTP_TOOL, self._send, args, transfer, span)
         except TimeoutError:
             transfer.stop()
             message = f"The request timed out at its limit of {timeout_s:g} s (timeout_s of Http)."
@@ -83,11 +83,17 @@ class HttpCalls:
             raise refused(f"The request cannot be read: {error}. {usage}.") from None
         return self._gateway.prepare(request, raw_body)
 
-    def _send(self, args: dict[str, Any], transfer: Transfer) -> bytes | Failure:
+    def _send(
+        self, args: dict[str, Any], transfer: Transfer, span: tracing.Span
+    ) -> bytes | Failure:
         try:
-            response, body = self._gateway.send(self._prepare(args), transfer, self._redactor)
+            prepared = self._prepare(args)
+            origin = prepared.request.url.origin
+            span.record_request(prepared.request.method, origin.host, origin.port)
+            response, body = self._gateway.send(prepared, transfer, self._redactor)
         except RequestError as error:
             return self._failure(error)
+        span.record_response(response.status)
         data, rest = http_messages.encode(response, body)
         if len(data) + len(rest) >= self._value_bytes:
             message = "The request was made, but its response is over the limit (--max-value-mb)."

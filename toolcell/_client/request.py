@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from toolcell._client import wire
+from toolcell._client import tracing, wire
 from toolcell._client.blobs import BlobTransfers
 from toolcell._client.journal import Journal
 from toolcell._client.options import FileContent, Options, check_names
@@ -112,6 +112,8 @@ class PreparedRun:
             params["binary"] = True
         if step:
             params["session"] = step
+        if "trace" in info.features and (trace_id := tracing.trace_id()):
+            params["trace_id"] = trace_id
         if params["keep_state"] and limits.max_state_mb is not None:
             params["max_state_bytes"] = min(limits.state_limit[0], blobs.max_receive_bytes)
         if self.state is not None:

@@ -11,7 +11,7 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from toolcell._client import nesting, pausing, session_notes
+from toolcell._client import nesting, pausing, session_notes, tracing
 from toolcell._client.core import ClientCore
 from toolcell._client.invoke import StartTask
 from toolcell._client.options import Options
@@ -268,13 +268,14 @@ class SessionCore:
     async def _live_process(self, callbacks: Options, nested: bool) -> SessionProcess:
         if process := self._current():
             return process
-        process = self._process = await SessionProcess.start(
-            self._core,
-            self.jobs.start(self._saved, callbacks),
-            self._start_task,
-            nested=nested,
-            patient=self._restart_cause == _SERVER_RESTARTED,
-        )
+        with tracing.run_span("start_session"):
+            process = self._process = await SessionProcess.start(
+                self._core,
+                self.jobs.start(self._saved, callbacks),
+                self._start_task,
+                nested=nested,
+                patient=self._restart_cause == _SERVER_RESTARTED,
+            )
         self._not_restored = {}
         for result in process.results:
             self._not_restored |= _dropped(result)

@@ -6,67 +6,95 @@ exception's message or local variables either.
 
 import collections
 import contextlib
+import datetime
 import json
 import logging
 import os
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
 import structlog
-from structlog.typing import EventDict, FilteringBoundLogger, WrappedLogger
 
 _MAX_BACKLOG = 10_000
 _BATCH_S = 0.02
 _LAST_WRITE_S = 1.0
+_LEVELS = ("info", "warning", "error")
 
-log: FilteringBoundLogger = structlog.get_logger()
+_Fields = dict[str, object]
 
 
-class _Writer:
+class _Log:
     """Renders and writes in a thread. While the reader stalls, events are counted and dropped."""
 
     def __init__(self) -> None:
-        self._backlog: collections.deque[EventDict] = collections.deque()
+        self._levels: tuple[str, ...] = ()
+        self._backlog: collections.deque[tuple[_Fields, float]] = collections.deque()
         self._dropped = 0
         self._stopping = False
         self._wake = threading.Event()
-        self._stamp = structlog.processors.TimeStamper(fmt="iso")
-        self._render: structlog.typing.Processor = structlog.processors.JSONRenderer(json.dumps)
-        if os.isatty(2):  # As reprs, since a tool's name is the program's text.
-            self._render = structlog.dev.ConsoleRenderer(repr_native_str=True)
-        self._thread = threading.Thread(target=self._write, daemon=True)
-        self._thread.start()
 
-    def accept(self, _: WrappedLogger, level: str, event: EventDict) -> EventDict:
-        if len(self._backlog) >= _MAX_BACKLOG:
-            self._dropped += 1
-        else:
-            if self._dropped:
-                event["events_dropped_before"], self._dropped = self._dropped, 0
-            event["level"] = level
-            self._backlog.append(self._stamp(None, level, event))
-        if not self._wake.is_set():
-            self._wake.set()
-        raise structlog.DropEvent
+    def info(self, event: str, /, **fields: object) -> None:
+        self._accept("info", event, fields)
+
+    def warning(self, event: str, /, **fields: object) -> None:
+        self._accept("warning", event, fields)
+
+    def error(self, event: str, /, **fields: object) -> None:
+        self._accept("error", event, fields)
+
+    def start(self, level: str) -> None:
+        self._levels = _LEVELS[_LEVELS.index(level) :]
+        self._thread = threading.Thread(target=self._write, args=[_renderer()], daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
         self._thread.join(_LAST_WRITE_S)
 
-    def _write(self) -> None:
+    def _accept(self, level: str, event: str, fields: _Fields) -> None:
+        if level not in self._levels:
+            return
+        if len(self._backlog) >= _MAX_BACKLOG:
+            self._dropped += 1
+        else:
+            fields["event"] = event
+            if self._dropped:
+                fields["events_dropped_before"], self._dropped = self._dropped, 0
+            fields["level"] = level
+            self._backlog.append((fields, time.time()))
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def _write(self, render: Callable[[_Fields], str]) -> None:
         while self._backlog or not self._stopping:
             self._wake.wait()
             time.sleep(_BATCH_S)  # Most events precede a response, which should go out first.
             if not self._stopping:
                 self._wake.clear()
-            events = [self._backlog.popleft() for _ in range(len(self._backlog))]
-            text = "".join(f"{self._render(None, '', event)!s}\n" for event in events)
-            data = memoryview(text.encode(errors="backslashreplace"))
+            lines = []
+            for _ in range(len(self._backlog)):
+                fields, at = self._backlog.popleft()
+                moment = datetime.datetime.fromtimestamp(at, datetime.UTC)
+                fields["timestamp"] = moment.isoformat().replace("+00:00", "Z")
+                lines.append(f"{render(fields)}\n")
+            data = memoryview("".join(lines).encode(errors="backslashreplace"))
             with contextlib.suppress(OSError):  # A log that nobody reads must not stop runs.
                 while data:
                     data = data[os.write(2, data) :]
+
+
+def _renderer() -> Callable[[_Fields], str]:
+    if not os.isatty(2):
+        return json.JSONEncoder(default=repr).encode
+    # As reprs, since a tool's name is the program's text.
+    console = structlog.dev.ConsoleRenderer(repr_native_str=True)
+    return lambda fields: console(None, "", fields)
+
+
+log = _Log()  # Silent until `start`.
 
 
 class _Forwarder(logging.Handler):
@@ -78,15 +106,10 @@ class _Forwarder(logging.Handler):
 
 def start(level: str) -> contextlib.ExitStack:
     """Return a context whose end writes out the backlog."""
-    writer = _Writer()
-    structlog.configure(
-        processors=[writer.accept],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        cache_logger_on_first_use=True,
-    )
+    log.start(level)
     logging.basicConfig(handlers=[_Forwarder()], level=logging.ERROR)
     stack = contextlib.ExitStack()
-    stack.callback(writer.stop)
+    stack.callback(log.stop)
     return stack
 
 

@@ -1,71 +1,105 @@
-"""The broker's end of an executor's socket. Writing never waits, and little is read ahead."""
+"""The broker's end of an executor's socket. Writing never waits, and nothing is read ahead."""
 
+import _socket
 import asyncio
-import collections
-import contextlib
-import socket
-from typing import Any
 
-_READ_AHEAD_BYTES = 2**18
-_MAX_DISCARDED_READS = 16  # More than the socket holds. Only a process that still runs adds more.
+from broker.executors import poller
+
+_READ_BYTES = 2**18
+_MAX_DISCARDED_READS = 4  # More than the socket holds. Only a process that still runs adds more.
 
 
-class Channel(asyncio.Protocol):
-    """Unlike `asyncio.StreamReader`, it copies nothing, and can discard what has arrived."""
+class Channel:
+    """Has one reader at a time. Unlike an asyncio transport, it costs next to nothing to make."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-        self._pieces: collections.deque[bytes] = collections.deque()
-        self._held_bytes = 0
-        self._changed = asyncio.Event()
-        self._closed = self._paused = False
+    def __init__(self, sock: _socket.socket, loop: asyncio.AbstractEventLoop) -> None:
+        self._socket, self._fd = sock, sock.fileno()
+        self._loop, self._poller = loop, poller.for_loop(loop)
+        self._unsent = bytearray()
+        self._readable: asyncio.Future[None] | None = None
+        self._can_read = self._can_write = True
         self._error: Exception | None = None
 
-    def connection_made(self, transport: Any) -> None:
-        self.transport: asyncio.Transport = transport
+    @property
+    def transport(self) -> "Channel":
+        return self
 
-    def data_received(self, data: bytes) -> None:
-        self._pieces.append(data)
-        self._held_bytes += len(data)
-        self._changed.set()
-        self._regulate()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._closed, self._error = True, exc
-        self._changed.set()
+    def is_closing(self) -> bool:
+        """Whether the socket is known to have ended, so that what is written is dropped."""
+        return not self._can_write
 
     async def read(self) -> bytes:
         """Return the next bytes, or none at the end. Raise the error that ended the socket."""
-        while not self._pieces:
-            if self._error:
-                raise self._error
-            if self._closed:
-                return b""
-            self._changed.clear()
-            await self._changed.wait()
-        self._held_bytes -= len(data := self._pieces.popleft())
-        self._regulate()
-        return data
+        while self._can_read:
+            self._readable = self._loop.create_future()
+            self._poller.add(self._fd, self._wake_reader, once=True)
+            await self._readable
+            if data := self._receive():
+                return data
+        if self._error:
+            raise self._error
+        return b""
 
     def discard(self) -> None:
-        """Drop all that the executor has sent so far, whether it is here or in the kernel."""
-        self._pieces.clear()
-        self._held_bytes = 0
-        self._regulate()
-        with contextlib.suppress(OSError):  # There is no more, or the socket has closed.
-            for _ in range(0 if self.transport.is_closing() else _MAX_DISCARDED_READS):
-                self._socket.recv(2**16)
+        """Drop all that the executor has sent so far."""
+        for _ in range(_MAX_DISCARDED_READS):
+            if not self._receive():
+                break
 
     def write(self, frame: bytes) -> None:
         """What the socket does not take is counted by `unread_bytes`."""
-        if not self.transport.is_closing():
-            self.transport.write(frame)
+        if self._unsent:
+            self._unsent += frame
+        elif self._can_write and (sent := self._send(frame)) < len(frame) and self._can_write:
+            self._unsent += memoryview(frame)[sent:]
+            self._loop.add_writer(self._fd, self._send_more)
 
     def unread_bytes(self) -> int:
-        return self.transport.get_write_buffer_size()
+        return len(self._unsent)
 
-    def _regulate(self) -> None:
-        full = self._held_bytes > _READ_AHEAD_BYTES
-        if full != self._paused and not self.transport.is_closing():
-            self._paused = full
-            (self.transport.pause_reading if full else self.transport.resume_reading)()
+    def close(self, error: Exception | None = None) -> None:
+        """Drop what is unsent and unread. From now on `read` raises `error`, if there is one."""
+        if self._can_read:
+            self._can_read, self._error = False, error
+            self._stop_writing()
+            self._poller.remove(self._fd)
+            self._socket.close()
+            self._wake_reader()
+
+    def _wake_reader(self) -> None:
+        if self._readable and not self._readable.done():
+            self._readable.set_result(None)
+
+    def _receive(self) -> bytes:
+        """Return what has arrived, if anything. Close at the end of the socket."""
+        try:
+            if self._can_read and (data := self._socket.recv(_READ_BYTES, _socket.MSG_DONTWAIT)):
+                return data
+            self.close()
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.close(error.with_traceback(None))
+        return b""
+
+    def _send(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data, _socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._stop_writing()
+            self._socket.shutdown(_socket.SHUT_RDWR)  # `read` gets what was sent, and then the end.
+        return 0
+
+    def _send_more(self) -> None:
+        sent = self._send(self._unsent)
+        del self._unsent[:sent]
+        if sent and not self._unsent:
+            self._loop.remove_writer(self._fd)
+
+    def _stop_writing(self) -> None:
+        self._can_write = False
+        if self._unsent:
+            self._unsent = bytearray()
+            self._loop.remove_writer(self._fd)

@@ -1,11 +1,12 @@
 """One executor as the broker sees it: a socket, two pipes, a shared buffer and a meter."""
 
+import _socket
 import asyncio
 import contextlib
 import os
-import socket
 
 import framing
+from broker.executors import poller
 from broker.executors.channel import Channel
 from broker.executors.meter import Meter
 from jail import libc
@@ -17,27 +18,33 @@ PIPE_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")  # What a pipe holds, so one read e
 class Executor:
     """Made before the process is forked. `close` releases all that it holds."""
 
-    def __init__(self, id: int, max_message_bytes: int) -> None:
+    def __init__(self, id: int, max_message_bytes: int, loop: asyncio.AbstractEventLoop) -> None:
         self.id = id
         self.meter = Meter()
+        self.poller = poller.for_loop(loop)
         self._max_message_bytes = max_message_bytes
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            ours.callback(self.meter.close)
-            self._socket, their_socket = socket.socketpair()
-            ours.enter_context(self._socket)
-            theirs.enter_context(their_socket)
-            self.channel = Channel(self._socket)
-            self.stdout, their_stdout = _pipe(ours, theirs)
-            self.stderr, their_stderr = _pipe(ours, theirs)
-            self.stdout_buffer = _sealed_buffer(ours)
-            # What the zygote is sent. Close `their_ends` once it has been.
-            self.their_fds = [their_socket.fileno(), their_stdout, their_stderr, self.stdout_buffer]
-            self._our_ends, self.their_ends = ours.pop_all(), theirs.pop_all()
+        ours, theirs = _socket.socketpair()  # The wrappers of `socket` would triple the cost.
+        self.channel = Channel(ours, loop)
+        self._our_ends: list[int] = []
+        self._their_ends = [theirs.detach()]
+        try:
+            self.stdout, self.stderr = self._make_pipe(), self._make_pipe()
+            self.stdout_buffer = libc.memfd_create("stdout")
+            self._our_ends.append(self.stdout_buffer)
+            os.ftruncate(self.stdout_buffer, STDOUT_BUFFER_BYTES)
+            libc.seal_size(self.stdout_buffer)
+        except BaseException:
+            self.close()
+            raise
+        # What the zygote is sent. Call `close_their_ends` once it has been.
+        self.their_fds = [*self._their_ends, self.stdout_buffer]
 
-    async def connect(self) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self.channel, sock=self._socket)
-        self._our_ends.callback(self.channel.transport.abort)
+    def _make_pipe(self) -> int:
+        read_end, write_end = os.pipe()
+        self._our_ends.append(read_end)
+        self._their_ends.append(write_end)
+        os.set_blocking(read_end, False)
+        return read_end
 
     async def receive_only_message(self) -> bytes | None:
         """Return the one message that is expected, or None at EOF. Bytes after it are lost."""
@@ -54,22 +61,14 @@ class Executor:
             with contextlib.suppress(BlockingIOError):
                 os.read(pipe, PIPE_BYTES)
 
+    def close_their_ends(self) -> None:
+        while self._their_ends:
+            os.close(self._their_ends.pop())
+
     def close(self) -> None:
-        self.their_ends.close()
-        self._our_ends.close()
-
-
-def _pipe(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[int, int]:
-    read_end, write_end = os.pipe()
-    ours.callback(os.close, read_end)
-    theirs.callback(os.close, write_end)
-    os.set_blocking(read_end, False)
-    return read_end, write_end
-
-
-def _sealed_buffer(owner: contextlib.ExitStack) -> int:
-    buffer = libc.memfd_create("stdout")
-    owner.callback(os.close, buffer)
-    os.ftruncate(buffer, STDOUT_BUFFER_BYTES)
-    libc.seal_size(buffer)
-    return buffer
+        self.close_their_ends()
+        self.channel.close()
+        while self._our_ends:
+            self.poller.remove(descriptor := self._our_ends.pop())
+            os.close(descriptor)
+        self.meter.close()

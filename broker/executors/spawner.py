@@ -66,7 +66,7 @@ class Spawner:
         self._ids = itertools.count(1)
         self._executors: dict[int, Executor] = {}
         # By the id of the executor that is starting, or None for the zygote itself.
-        self._awaited: dict[int | None, asyncio.Future[None]] = {}
+        self._awaited: dict[int | None, asyncio.Future[Exception | None]] = {}
         self.janitor = JanitorLink(on_silence=self.abandon)  # Used only if the mode has one.
         self.readable: list[str] = []
         self._resources = contextlib.ExitStack()
@@ -89,7 +89,8 @@ class Spawner:
         self._resources.callback(link.abort)
         self._loop.add_reader(self._control, self._on_event)
         self._resources.callback(self.abandon)
-        await asyncio.wait_for(started, _START_S)
+        if error := await asyncio.wait_for(started, _START_S):
+            raise error
 
     def _launch(self, control: socket.socket) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
@@ -113,22 +114,25 @@ class Spawner:
 
     async def spawn(self, rehearse: bool) -> Executor:
         """Return an executor that has confined itself. The caller must `release` it."""
-        executor = Executor(next(self._ids), self._config.sizes.message_bytes)
+        executor = Executor(next(self._ids), self._config.sizes.message_bytes, self._loop)
         self._executors[executor.id] = executor
+        forked = self._awaited[executor.id] = self._loop.create_future()
+        timer = self._loop.call_later(_SPAWN_S, self._time_out, executor)
         try:
-            with executor.their_ends:
-                packet = msgspec.msgpack.encode(Spawn(executor.id, rehearse))
-                socket.send_fds(self._control, [packet], executor.their_fds)
-            forked = self._awaited[executor.id] = self._loop.create_future()
-            async with asyncio.timeout(_SPAWN_S):
-                await forked
-                await executor.connect()
-                if await executor.receive_only_message() is None:  # Otherwise it is `ready`.
-                    raise JailError(_last_error_line(executor))
+            packet = msgspec.msgpack.encode(Spawn(executor.id, rehearse))
+            socket.send_fds(self._control, [packet], executor.their_fds)
+            executor.close_their_ends()
+            await executor.receive_only_message()  # `ready`, which usually comes last.
+            if error := await forked:
+                raise error
+            if executor.channel.is_closing():
+                raise JailError(_last_error_line(executor))
         except BaseException:
             executor.meter.kill()
             self.release(executor)
             raise
+        finally:
+            timer.cancel()
         executor.meter.reset_cpu()
         return executor
 
@@ -190,14 +194,17 @@ class Spawner:
         else:
             self._resolve(id)
 
+    def _time_out(self, executor: Executor) -> None:
+        self._resolve(executor.id, TimeoutError())
+        executor.channel.close(TimeoutError())
+
     def _resolve(self, id: int | None, error: Exception | None = None) -> None:
         future = self._awaited.pop(id, None)
         if future is None or future.done():
             return
-        if error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
+        future.set_result(error)
+        if error and id in self._executors:
+            self._executors[id].channel.close()  # `spawn` may be waiting on it.
 
 
 def _last_error_line(executor: Executor) -> str:

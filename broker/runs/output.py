@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -75,7 +76,7 @@ class Output:
     def _listen(self) -> None:
         self._listening = True
         for stream in self._streams:
-            self._loop.add_reader(stream.fd, self._read, stream)
+            self._executor.poller.add(stream.fd, functools.partial(self._read, stream))
 
     def read_now(self) -> None:
         for stream in self._streams:
@@ -94,7 +95,7 @@ class Output:
         if self._listening:  # Otherwise the descriptors may be another step's by now.
             self._listening = False
             for stream in self._streams:
-                self._loop.remove_reader(stream.fd)
+                self._executor.poller.remove(stream.fd)
 
     def printed(self, max_bytes: int) -> Printed:
         """Fit both streams into `max_bytes`. Each is sure of half the room."""
@@ -117,7 +118,7 @@ class Output:
         if data:
             self._add(stream, data)
         else:
-            self._loop.remove_reader(stream.fd)
+            self._executor.poller.remove(stream.fd)
 
     def _add(self, stream: _Pipe, data: bytes) -> None:
         self.total_bytes += len(data)

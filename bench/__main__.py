@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pydantic_monty
 
-from bench import bounds, latency, load, report, sessions, subjects, transfer, web
+from bench import bounds, latency, load, report, sessions, subjects, transfer, waiting, web
 from toolcell._shared.protocol import Isolation
 
 _MODES = typing.get_args(Isolation)
@@ -21,6 +21,7 @@ _PARTS = {
     "rehearsal": latency.rehearsal,
     "call": latency.tool_call,
     "throughput": load.throughput,
+    "waiting": waiting.parked_work,
     "pandas": latency.group_by,
     "heavy": latency.heavy_programs,
     "analysis": sessions.analysis,

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Awaitable, Callable
 
 import psutil
 
-from bench import report, subjects
+from bench import cpu, report, subjects
 from bench.latency import SMALLEST, Setup
 from toolcell import AsyncSandbox
 
@@ -17,20 +16,21 @@ _Runner = Callable[[str], Awaitable[str]]
 _MB = 2**20
 _CONNECTIONS = 4
 _IDLE_S = 3
-_CPUCLOCK_SCHED = 2  # The kernel's name for the CPU clock that the scheduler keeps.
+_SETTLE_S = 0.5  # For the last executors to be reaped and replaced.
 
 
-async def _runs_per_second(runners: list[_Runner], seconds: float) -> float:
+async def _keep_busy(runners: list[_Runner], seconds: float) -> tuple[int, float]:
+    """Return the number of runs, and how many that is in a second."""
     started, runs = time.perf_counter(), 0
 
-    async def keep_busy(run: _Runner) -> None:
+    async def repeat(run: _Runner) -> None:
         nonlocal runs
         while time.perf_counter() - started < seconds:
             assert await run(SMALLEST) == "2\n"
             runs += 1
 
-    await asyncio.gather(*map(keep_busy, runners))
-    return runs / (time.perf_counter() - started)
+    await asyncio.gather(*map(repeat, runners))
+    return runs, runs / (time.perf_counter() - started)
 
 
 async def throughput(setup: Setup) -> None:
@@ -40,13 +40,19 @@ async def throughput(setup: Setup) -> None:
     async def spawn(code: str) -> str:
         return await asyncio.to_thread(subjects.spawn_per_run, code)
 
-    baseline = functools.partial(_runs_per_second, [spawn] * _CONNECTIONS, seconds / 2)
-    rows, before = [], await baseline()
+    async def baseline() -> float:
+        return (await _keep_busy([spawn] * _CONNECTIONS, seconds / 2))[1]
+
+    rows, cpu_rows, before = [], [], await baseline()
     for mode, server in setup.servers.items():
         async with contextlib.AsyncExitStack() as stack:
             opening = (subjects.raw_client(server.url) for _ in range(_CONNECTIONS))
             clients = [await stack.enter_async_context(client) for client in opening]
-            rate = await _runs_per_second([client.run for client in clients], seconds)
+            split = cpu.Split(server)
+            runs, rate = await _keep_busy([client.run for client in clients], seconds)
+            await asyncio.sleep(_SETTLE_S)
+            each_ms = [1000 * used_s / runs for used_s in split.seconds()]
+        cpu_rows.append((mode, *each_ms, sum(each_ms)))
         after = await baseline()
         rows.append((mode, rate, mean := (before + after) / 2, rate / mean))
         before = after
@@ -55,6 +61,7 @@ async def throughput(setup: Setup) -> None:
         ["", "toolcell", "spawn per run", "ratio"],
         rows,
     )
+    report.table("CPU time for one of those runs, ms", ["", *cpu.Shares._fields, "all"], cpu_rows)
 
 
 async def footprint(setup: Setup) -> None:
@@ -63,9 +70,9 @@ async def footprint(setup: Setup) -> None:
         await setup.clients[mode].run(SMALLEST)
         await asyncio.sleep(1)
         processes = [server.process, *server.process.children(recursive=True)]
-        before_s = _cpu_s(processes)
+        before_s = cpu.used_s(processes)
         await asyncio.sleep(_IDLE_S)
-        idle_ms = (_cpu_s(processes) - before_s) * 1000
+        idle_ms = (cpu.used_s(processes) - before_s) * 1000
         private: str | float = "needs root"
         with contextlib.suppress(psutil.AccessDenied):
             executors = [p for p in processes if not p.children() and p.num_fds()]
@@ -77,12 +84,6 @@ async def footprint(setup: Setup) -> None:
     header = ["", "waiting executor, private MB", "broker, resident MB"]
     header += [f"CPU in {_IDLE_S} idle seconds, ms", "start to first result, ms"]
     report.table("At rest, and starting", header, rows)
-
-
-def _cpu_s(processes: list[psutil.Process]) -> float:
-    """Add up the processes' CPU clocks, which count nanoseconds where /proc counts ticks."""
-    # Python has no clock_getcpuclockid(3), so this makes the clock's id as that function does.
-    return sum(time.clock_gettime(~process.pid << 3 | _CPUCLOCK_SCHED) for process in processes)
 
 
 async def _start_ms(mode: str) -> float:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 import structlog
 
 _MAX_BACKLOG = 10_000
-_BATCH_S = 0.02
+_BATCH_S = 0.05  # To wake the thread costs more than to render an event.
 _LAST_WRITE_S = 1.0
 _LEVELS = ("info", "warning", "error")
 

@@ -122,7 +122,8 @@ class Spawner:
             packet = msgspec.msgpack.encode(Spawn(executor.id, rehearse))
             socket.send_fds(self._control, [packet], executor.their_fds)
             executor.close_their_ends()
-            await executor.receive_only_message()  # `ready`, which usually comes last.
+            # This is `ready`, in one small write, from a process that has seen no program yet.
+            await executor.channel.read()
             if error := await forked:
                 raise error
             if executor.channel.is_closing():

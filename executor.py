@@ -5,28 +5,28 @@ after it is confined. The server's source cannot be read by then, so all of it i
 This file only joins the zygote to the engine, which know nothing of each other.
 """
 
+import zygote.first  # noqa: F401 - It does its work by being imported before the rest.
 from engine import interpreter
-from zygote import main as zygote
+from zygote import main
 from zygote.context import ExecutorContext, PreloadContext, UnsupportedInterpreter
 
 
-def prepare(context: PreloadContext) -> None:
+def prepare(context: PreloadContext) -> main.RunExecutor:
     if reason := interpreter.why_unsupported():
         raise UnsupportedInterpreter(reason)
-    interpreter.prepare(
-        context.preload, context.package_lists, tmp_is_private=context.tmp_is_private
-    )
-
-
-def run(context: ExecutorContext) -> None:
-    interpreter.serve(
-        context.channel,
-        context.stdout_buffer,
+    prepared = interpreter.prepare(
+        context.preload,
+        context.package_lists,
         context.sizes,
-        context.mounts,
-        rehearse=context.rehearse,
+        context.stdout_buffer,
+        tmp_is_private=context.tmp_is_private,
     )
+
+    def run(context: ExecutorContext) -> None:
+        interpreter.serve(prepared, context.channel, context.mounts, rehearse=context.rehearse)
+
+    return run
 
 
 if __name__ == "__main__":
-    zygote.serve(prepare, run)
+    main.serve(prepare)

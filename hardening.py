@@ -22,7 +22,7 @@ _WORKSPACES_MODE = 0o711  # The broker may have another uid, and must see that a
 class Stage(enum.Enum):
     KEEPER = enum.auto()  # Once, before the keeper forks the zygote.
     ZYGOTE = enum.auto()  # Once, before the zygote imports --preload.
-    PRELOADED = enum.auto()  # Once, after that.
+    PRELOADED = enum.auto()  # After that, in the zygote and in each copy of it.
     EXECUTOR = enum.auto()  # In each executor, before its program is known.
 
 
@@ -55,7 +55,7 @@ class Jail:
     whole_folders: list[str]  # The interpreter's libraries.
     package_lists: dict[str, list[str]]  # Folders of which only these names may be read.
     proc: int  # A descriptor of the host's /proc, which the private root lacks.
-    grants: list[landlock.Grant] = dataclasses.field(default_factory=list)
+    ruleset: landlock.Ruleset = dataclasses.field(init=False)
     zygote_pidfd: int = -1
     zygote_pid_namespace: int = -1
     thread_listener: int | None = None  # Readable while a new thread waits to be counted.
@@ -69,6 +69,7 @@ class Jail:
         self.runtime_paths = runtime.outermost([*self.whole_folders, *packages])
         self.runtime_folders = runtime.outermost([*self.whole_folders, *filter(lists.get, lists)])
         self.readable = [*self.runtime_paths, *self.config.mounts.values()]
+        self.scratch = rootfs.plan_scratch(self.config, self.runtime_folders)
 
     def describe_readable(self) -> list[str]:
         whole = [*self.whole_folders, *self.config.mounts.values()]
@@ -132,7 +133,7 @@ def restore_workspaces_folder(jail: Jail) -> None:
 
 
 def _open_runtime(jail: Jail) -> None:
-    jail.grants = landlock.open_grants(jail.readable)
+    jail.ruleset = landlock.open_grants(jail.config.landlock_abi, jail.readable)
 
 
 def _open_zygote_pidfd(jail: Jail) -> None:
@@ -168,7 +169,7 @@ def _enter_namespaces(jail: Jail) -> None:
 
 
 def mount_workspace(jail: Jail) -> None:
-    jail.workspace = rootfs.mount_workspace(jail.config, jail.runtime_folders)
+    jail.workspace = rootfs.mount_workspace(jail.scratch)
     jail.writable = rootfs.SCRATCH
 
 
@@ -194,7 +195,7 @@ def _drop_privileges(jail: Jail) -> None:
 
 
 def _apply_landlock(jail: Jail) -> None:
-    landlock.restrict(jail.config.landlock_abi, jail.grants, jail.writable)
+    landlock.restrict(jail.ruleset, jail.writable)
 
 
 def _close_descriptors(_: Jail) -> None:
@@ -229,8 +230,8 @@ NAMESPACES_STEPS = (
     Step(KEEPER, "checking the readable folders", _check_readable),
     Step(KEEPER, "entering namespaces", _enter_outer_namespaces),
     Step(ZYGOTE, "opening the runtime", _open_runtime),
-    Step(ZYGOTE, "opening the zygote's pidfd", _open_zygote_pidfd),
     Step(ZYGOTE, "building the private root", _build_private_root, (Layer.PRIVATE_ROOT,)),
+    Step(PRELOADED, "opening the zygote's pidfd", _open_zygote_pidfd),
     # With this, `NamespacesMode.fork` starts each executor in a new PID namespace, and returns.
     Step(PRELOADED, "opening the PID namespace", _open_pid_namespace, (Layer.PID_NAMESPACE,)),
     Step(EXECUTOR, "leaving the zygote's process group", _leave_group),
@@ -257,7 +258,7 @@ LANDLOCK_STEPS = (
     Step(KEEPER, "dropping privileges", _drop_keepers_privileges),
     Step(KEEPER, "making the folder for workspaces", _make_workspaces_folder),
     Step(ZYGOTE, "opening the runtime", _open_runtime),
-    Step(ZYGOTE, "opening the zygote's pidfd", _open_zygote_pidfd),
+    Step(PRELOADED, "opening the zygote's pidfd", _open_zygote_pidfd),
     # After the preload, whose threads would wait for an answer from the zygote itself.
     Step(PRELOADED, "loading the filter that counts threads", _count_threads, (Layer.THREAD_GATE,)),
     Step(EXECUTOR, "leaving the zygote's process group", _leave_group),

@@ -5,6 +5,7 @@ patched.
 """
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import logging
@@ -19,16 +20,16 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 import jsonrpc
-from engine import outcome, output, pristine
+from engine import output, pristine
 from engine.compat import hooks, moments, patches, tmp
 from engine.interrupts import INTERRUPTS
-from engine.language import magics, source
 from engine.link import Link, latch
 from engine.live import Live
 from engine.namespace import Namespace
 from engine.state.changes import Changes
 from engine.state.workspace import Workspace
 from engine.step import Step
+from toolcell._shared.limits import Limits
 
 _THREAD_EXIT_S = 1
 _WARM_UP_TURNS = 20
@@ -37,9 +38,19 @@ _REHEARSAL = jsonrpc.Job(
     # A tool stays among the builtins. This name is safe because every run replaces it.
     tools=(jsonrpc.ToolSpec("call_tool", "", {"properties": {"a": {"type": "string"}}}),),
     chunks=True,
+    limits=Limits(timeout_s=1, cpu_s=1, tool_wait_s=1, memory_mb=1, output_bytes=0, tool_calls=0),
 )
 
 _decode_job = msgspec.json.Decoder(jsonrpc.Job).decode
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """What the zygote has made, so that no executor needs to."""
+
+    sizes: jsonrpc.Sizes
+    stdout_buffer: mmap.mmap
+    streams: output.Streams
 
 
 def why_unsupported() -> str | None:
@@ -53,8 +64,13 @@ def why_unsupported() -> str | None:
 
 
 def prepare(
-    preload: Sequence[str], package_lists: dict[str, list[str]], *, tmp_is_private: bool
-) -> None:
+    preload: Sequence[str],
+    package_lists: dict[str, list[str]],
+    sizes: jsonrpc.Sizes,
+    stdout_buffer: mmap.mmap,
+    *,
+    tmp_is_private: bool,
+) -> Prepared:
     """In the zygote: patch Python and import the modules that all executors will share."""
     with patches.preloading(
         package_lists, tmp_is_private=tmp_is_private, has_modules=bool(preload)
@@ -65,24 +81,26 @@ def prepare(
     for thread in threading.enumerate():
         if isinstance(thread, threading.Timer):  # matplotlib's, cancelled but not yet gone.
             thread.join(_THREAD_EXIT_S)
-    _warm_up()
+    with output.stderr_as_pipe():
+        streams = output.open_streams(stdout_buffer)
+    patches.apply(moments.NEW_STREAMS, streams)
+    if threading.active_count() == 1:  # A job waits for all the others to end.
+        _warm_up(sizes)
+    return Prepared(sizes, stdout_buffer, streams)
 
 
 def serve(
-    channel: socket.socket,
-    stdout_buffer: mmap.mmap,
-    sizes: jsonrpc.Sizes,
-    mounts: Collection[str],
-    *,
-    rehearse: bool,
+    prepared: Prepared, channel: socket.socket, mounts: Collection[str], *, rehearse: bool
 ) -> None:
     """In a confined executor: report ready, run one job or one session, and wait to be killed."""
     workspace = Workspace(os.getcwd(), mounts, is_on_host=tmp.is_on_host())
-    streams = output.open_streams(stdout_buffer)
-    patches.enter_executor(moments.ExecutorStart(workspace.root, streams))
+    sizes, streams = prepared.sizes, prepared.streams
+    patches.enter_executor(workspace.root)
     link = Link(channel, sizes)
     if rehearse:
         _rehearse(sizes, workspace)
+        logging.shutdown()  # The exit handler that every run has.
+        gc.collect()  # So that the real job reuses the pages of this one's objects.
     link.send(jsonrpc.encode({"jsonrpc": "2.0", "method": "ready"}))
 
     job = _parse_job(link.receive())
@@ -98,8 +116,8 @@ def serve(
     is_streaming = False
     while True:
         if live and output.need_replacing(after_failure=live.last_step_failed):
-            streams, is_streaming = output.open_streams(stdout_buffer), False
-            hooks.replace_streams(moments.ExecutorStart(workspace.root, streams))
+            streams, is_streaming = output.open_streams(prepared.stdout_buffer), False
+            patches.apply(moments.NEW_STREAMS, streams)
         if job.stream != is_streaming:
             is_streaming = job.stream
             with contextlib.suppress(ValueError, OSError):  # An earlier step has closed it.
@@ -121,20 +139,18 @@ def _parse_job(message: jsonrpc.Request | jsonrpc.Response) -> jsonrpc.Job:
     return _decode_job(message.params)
 
 
-def _warm_up() -> None:
-    """In the zygote: run the parts of a job that have no side effects.
+def _warm_up(sizes: jsonrpc.Sizes) -> None:
+    """In the zygote: rehearse until Python has filled its caches and specialised the byte code.
 
-    Their first calls fill caches and specialise byte code. Each fork would otherwise do that again,
-    on pages that it has to copy first.
+    Each fork would otherwise do that again, on pages that it has to copy first. Specialised code
+    also touches fewer objects.
     """
-    message = jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", _REHEARSAL)
+    settings = pristine.Settings()
     for _ in range(_WARM_UP_TURNS):
-        output.open_streams(mmap.mmap(-1, jsonrpc.STDOUT_BUFFER_BYTES))
-        job = _parse_job(jsonrpc.parse(message))
-        tree, _text = magics.parse(source.unwrap(job.code), source.SCRIPT)
-        source.compile_tree(tree, source.SCRIPT)
-        data, text = outcome.render_small([{"a": 1}]) or (None, None)
-        outcome.response(data, text, None, len(message))
+        _rehearse(sizes, Workspace(os.getcwd(), (), is_on_host=tmp.is_on_host()))
+    settings.restore()
+    hooks.stop_mirroring_builtins()
+    tmp.forget_workspace()
 
 
 def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
@@ -151,9 +167,7 @@ def _rehearse(sizes: jsonrpc.Sizes, workspace: Workspace) -> None:
         job = _parse_job(link.receive())
         step = Step(job, link, workspace, Namespace(link, workspace.root))
         link.send(step.run(is_rehearsal=True))
-    logging.shutdown()  # The exit handler that every run has.
-    # Undo what the real job might not overwrite, and free the rest so that it reuses those pages.
+    # Undo what the real job might not overwrite.
     sys.setrecursionlimit(recursion_limit)
     hooks.restore_unawaited_warning()
-    del sys.modules["__main__"], step
-    gc.collect()
+    del sys.modules["__main__"]

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import io
 import mmap
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -161,6 +162,19 @@ def open_streams(memory: mmap.mmap) -> Streams:
     raw.name = "<stderr>"
     stderr = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
     return Streams(stdout, stderr, buffer)
+
+
+@contextlib.contextmanager
+def stderr_as_pipe() -> Iterator[None]:
+    """In the zygote: a stream remembers what kind of file it was opened on."""
+    descriptors = original, _, write_end = os.dup(2), *os.pipe()
+    os.dup2(write_end, 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def need_replacing(*, after_failure: bool) -> bool:

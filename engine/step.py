@@ -77,7 +77,7 @@ class Step:
         return source.filename(self._namespace.number + 1)
 
     def run(self, *, is_rehearsal: bool = False) -> bytes:
-        """Return the response. A rehearsal takes no figures and leaves `atexit` alone."""
+        """Return the response. A rehearsal takes no figures or files, and leaves `atexit` alone."""
         job, sizes, calls = self._job, self._link.sizes, self._namespace.calls
         if self._live:
             self._live.begin_step()
@@ -132,7 +132,8 @@ class Step:
             calls.close()
         output.flush_others()
         pristine.reset()  # The program's exit handlers and finalisers have run since the last one.
-        if job.chunks and not INTERRUPTS.requested:  # Otherwise its files come with the next step.
+        # The files of a step that was interrupted come with the next one.
+        if job.chunks and not INTERRUPTS.requested and not is_rehearsal:
             large = data is not None and len(data) > sizes.message_bytes // 16
             has_state = job.keep_state or self._unrestored
             if large or images or has_state or self._may_have_files():

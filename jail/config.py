@@ -1,9 +1,14 @@
 """What the broker decides about the jail before it starts the zygote."""
 
-from msgspec import Struct
+import os
+
+from msgspec import Struct, field
 
 from jsonrpc import Sizes
 from toolcell._shared.protocol import Isolation
+
+_CORES_PER_ZYGOTE = 4  # Forking is a seventh of a small run's work, and more with --preload.
+_MAX_ZYGOTES = 4  # So many fork faster than one broker can serve runs.
 
 
 class JailError(Exception):
@@ -12,6 +17,10 @@ class JailError(Exception):
     def __init__(self, message: str, fix: str | None = None) -> None:
         super().__init__(message)
         self.fix = fix  # Shown in place of the mode's requirements.
+
+
+def _count_zygotes() -> int:
+    return min(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_ZYGOTE), _MAX_ZYGOTES)
 
 
 class JailConfig(Struct, frozen=True):
@@ -26,3 +35,4 @@ class JailConfig(Struct, frozen=True):
     mounts: dict[str, str]  # The name in the workspace, and the host folder.
     preload: tuple[str, ...]
     workspaces: str = ""  # In landlock mode, the host folder that holds each executor's folder.
+    zygotes: int = field(default_factory=_count_zygotes)  # The zygote and its copies.

@@ -4,6 +4,7 @@ A right that a ruleset does not declare stays allowed, so each ruleset declares 
 kernel's ABI knows.
 """
 
+import dataclasses
 import os
 import struct
 from collections.abc import Iterable
@@ -26,8 +27,16 @@ _SCOPES = {6: 2}  # Abstract sockets and signals.
 
 _CREATE_RULESET_VERSION = 1
 _RULE_PATH_BENEATH = 1
+_pack_rule = struct.Struct("=Qi").pack  # struct landlock_path_beneath_attr
 
-Grant = tuple[int, int]  # An O_PATH descriptor, and the rights beneath it.
+
+@dataclasses.dataclass(frozen=True)
+class Ruleset:
+    """What every executor's ruleset has in common, in the form that the kernel takes."""
+
+    handled: bytes
+    grants: list[bytes]  # Each has an O_PATH descriptor, and the rights beneath it.
+    workspace_rights: int
 
 
 def kernel_abi() -> int:
@@ -38,22 +47,24 @@ def kernel_abi() -> int:
         return 0
 
 
-def open_grants(paths: Iterable[str]) -> list[Grant]:
+def open_grants(abi: int, paths: Iterable[str]) -> Ruleset:
     """Open what every executor may use, once for all of them."""
+    files, network, scopes = (_mask(abi, kind) for kind in (_FILE_RIGHTS, _NETWORK_RIGHTS, _SCOPES))
     rights = {
         path: _READ if os.path.isdir(path) else _READ_FILE for path in (*paths, *runtime.DEVICES)
     }
     rights[os.devnull] |= _WRITE_FILE
-    return [(os.open(path, os.O_PATH), allowed) for path, allowed in rights.items()]
+    return Ruleset(
+        struct.pack("3Q", files, network, scopes),  # An older kernel accepts trailing zeros.
+        [_pack_rule(allowed & files, os.open(path, os.O_PATH)) for path, allowed in rights.items()],
+        _WORK & files,
+    )
 
 
-def restrict(abi: int, grants: Iterable[Grant], writable: str) -> None:
-    files, network, scopes = (_mask(abi, kind) for kind in (_FILE_RIGHTS, _NETWORK_RIGHTS, _SCOPES))
-    handled = struct.pack("3Q", files, network, scopes)  # An older kernel accepts trailing zeros.
-    ruleset = libc.call("landlock_create_ruleset", handled, len(handled), 0)
+def restrict(common: Ruleset, writable: str) -> None:
+    ruleset = libc.call("landlock_create_ruleset", common.handled, len(common.handled), 0)
     workspace = os.open(writable, os.O_PATH)
-    for descriptor, allowed in (*grants, (workspace, _WORK)):
-        rule = struct.pack("=Qi", allowed & files, descriptor)
+    for rule in (*common.grants, _pack_rule(common.workspace_rights, workspace)):
         libc.call("landlock_add_rule", ruleset, _RULE_PATH_BENEATH, rule, 0)
     libc.call("landlock_restrict_self", ruleset, 0)
     os.close(workspace)

@@ -5,8 +5,11 @@ Builds against an old libc, such as conda's, also lack pidfds, memfds and close_
 
 import ctypes
 import errno
+import functools
+import mmap
 import os
 import struct
+from collections.abc import Callable
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUTS = 0x04000000
@@ -25,6 +28,7 @@ PR_SET_NO_NEW_PRIVS = 38
 
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _PR_CAPBSET_DROP = 24
+_MAP_FIXED = 0x10
 _MNT_DETACH = 2
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
@@ -45,10 +49,19 @@ _NUMBERS = {
     "landlock_restrict_self": 446,
 }
 
+_WRAPPED = "capset fcntl madvise mmap mount pivot_root prctl setns umount2 unshare"
+_NULLS = (None,) * 6  # As many as `mmap` has arguments. No call here has more.
+
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_long
+# Variadic functions read whole registers, so no argument may be a 32-bit int.
+for _name in (*_WRAPPED.split(), "syscall"):
+    getattr(_libc, _name).argtypes = [ctypes.c_void_p] * len(_NULLS)
 # Looked up once, so that no executor pays for it.
-_WRAPPED = "capset fcntl mount pivot_root prctl setns umount2 unshare"
-_FUNCTIONS = {name: getattr(_libc, name) for name in _WRAPPED.split()}
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    **{name: getattr(_libc, name) for name in _WRAPPED.split()},
+    **{name: functools.partial(_libc.syscall, number) for name, number in _NUMBERS.items()},
+}
 _NO_CAPABILITIES = struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)
 
 
@@ -57,12 +70,7 @@ class _FilterProgram(ctypes.Structure):
 
 
 def call(name: str, *args: object) -> int:
-    # Variadic functions read whole registers, so no argument may be a 32-bit int.
-    words = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
-    if name in _NUMBERS:
-        result: int = _libc.syscall(ctypes.c_long(_NUMBERS[name]), *words)
-    else:
-        result = _FUNCTIONS[name](*words)
+    result = _FUNCTIONS[name](*args, *_NULLS[len(args) :])
     if result < 0:
         raise _failure(name)
     return result
@@ -92,6 +100,11 @@ def seal_size(memfd: int) -> None:
     call("fcntl", memfd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
 
 
+def map_file_over(address: int, size: int, descriptor: int) -> None:
+    rights = mmap.PROT_READ | mmap.PROT_WRITE
+    call("mmap", address, size, rights, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0)
+
+
 def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
     call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode())
 
@@ -108,10 +121,9 @@ def add_mount_attributes(target: str, attributes: int) -> None:
 
 def drop_bounding_capabilities() -> None:
     """Call prctl directly, since there are some forty and each executor drops them all."""
-    drop = _FUNCTIONS["prctl"]
-    capability = ctypes.c_ulong()
-    while drop(_PR_CAPBSET_DROP, capability) == 0:
-        capability.value += 1
+    drop, capability = _FUNCTIONS["prctl"], 0
+    while drop(_PR_CAPBSET_DROP, capability, None, None, None, None) == 0:
+        capability += 1
     if ctypes.get_errno() != errno.EINVAL:  # One past the kernel's last capability.
         raise _failure("prctl")
 

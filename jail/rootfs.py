@@ -1,5 +1,6 @@
 """Mounts: the private read-only root, and each executor's tmpfs on top of it."""
 
+import dataclasses
 import os
 import stat
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,15 @@ from toolcell._shared.limits import MAX_FILES
 SCRATCH = "/tmp"
 _STAGE = "/dev"  # Where the new root is built. Any folder would do: the mount on it is private.
 _READ_ONLY = libc.MOUNT_ATTR_RDONLY | libc.MOUNT_ATTR_NOSUID
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """How each executor mounts its tmpfs."""
+
+    workspace: str
+    kept: dict[str, str]
+    options: str
 
 
 def _workspace_path(folders: Iterable[str]) -> str:
@@ -37,17 +47,21 @@ def pivot(config: JailConfig, paths: list[str]) -> None:
     os.chdir("/")
 
 
-def mount_workspace(config: JailConfig, folders: list[str]) -> str:
-    """Mount an empty, bounded /tmp, with the read-only mounts beneath it back on top."""
+def plan_scratch(config: JailConfig, folders: list[str]) -> Scratch:
     workspace = _workspace_path(folders)
     kept = [folder for folder in folders if folder.startswith(f"{SCRATCH}/")]
     kept += [f"{workspace}/{name}" for name in config.mounts]
     inodes = MAX_FILES + 1 + sum(path.count("/") for path in kept)
     options = f"size={config.sizes.workspace_bytes},nr_inodes={inodes},mode=700"
-    _mount_over(SCRATCH, {path: path for path in kept}, options)
-    if workspace != SCRATCH:
-        os.makedirs(workspace, exist_ok=True)
-    return workspace
+    return Scratch(workspace, {path: path for path in kept}, options)
+
+
+def mount_workspace(scratch: Scratch) -> str:
+    """Mount an empty, bounded /tmp, with the read-only mounts beneath it back on top."""
+    _mount_over(SCRATCH, scratch.kept, scratch.options)
+    if scratch.workspace != SCRATCH:
+        os.makedirs(scratch.workspace, exist_ok=True)
+    return scratch.workspace
 
 
 def closed_ancestors(paths: Iterable[str]) -> dict[str, list[str]]:

@@ -190,6 +190,33 @@ class LaterStepClient(Client):
 CLIENTS = {"run": Client, "step": LaterStepClient}
 
 
+class Zygote(psutil.Process):
+    """The zygote together with the copies that it has on a host with many cores."""
+
+    def copies(self):
+        """An executor leaves their process group as soon as it starts."""
+        found = []
+        for child in super().children():
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(child.pid) == os.getpgid(self.pid):
+                    found.append(child)
+        return found
+
+    def children(self):
+        copies = self.copies()
+        return [child for child in super().children(recursive=True) if child not in copies]
+
+    def suspend(self):
+        for copy in self.copies():
+            copy.suspend()
+        super().suspend()
+
+    def resume(self):
+        for copy in self.copies():
+            copy.resume()
+        super().resume()
+
+
 class Server:
     """`python server.py FLAGS` on a free port. `launcher` goes before that command."""
 
@@ -254,7 +281,7 @@ class Server:
         (keeper,) = psutil.Process(self.process.pid).children()
         # The other child, in namespaces mode, is the idle first process of the PID namespace.
         (zygote,) = (child for child in keeper.children() if _own_pid(child) != 1)
-        return zygote
+        return Zygote(zygote.pid)
 
     def executors(self):
         return self.zygote().children()

@@ -4,10 +4,13 @@
 
 When the broker's socket closes, for whatever reason, the zygote exits and the kernel kills its
 executors. Neither the keeper nor the zygote ever sees a program, a result or a token.
+
+On a host with many cores the zygote forks copies of itself, and whichever is free takes the next
+request. They end together, so to the broker they are one zygote.
 """
 
 import contextlib
-import gc
+import ctypes
 import mmap
 import os
 import select
@@ -23,10 +26,10 @@ import msgspec
 
 import hardening
 from hardening import CHANNEL_FD, Jail, Stage
-from jail import libc, runtime, threads
+from jail import libc, privileges, runtime, threads
 from jail.config import JailConfig, JailError
 from jsonrpc import STDOUT_BUFFER_BYTES
-from zygote import keeper
+from zygote import heap, keeper
 from zygote.context import ExecutorContext, PreloadContext, UnsupportedInterpreter
 from zygote.messages import (
     MAX_PACKET_BYTES,
@@ -40,16 +43,19 @@ from zygote.messages import (
 )
 from zygote.modes import MODES, Mode
 
-PrepareZygote = Callable[[PreloadContext], None]
 RunExecutor = Callable[[ExecutorContext], None]
+PrepareZygote = Callable[[PreloadContext], RunExecutor]
 
 _THREAD_EXIT_S = 1.0  # How long a thread that the preload started may take to end.
 _MAX_SPAWN_BYTES = 256
-_SPAWN_DESCRIPTORS = 4
+_SPAWN_DESCRIPTORS_BYTES = socket.CMSG_LEN(4 * ctypes.sizeof(ctypes.c_int))
+_DO_NOT_WAIT = socket.MSG_DONTWAIT.value
+
+_decode_spawn = msgspec.msgpack.Decoder(Spawn).decode
 
 
-def serve(prepare: PrepareZygote, run: RunExecutor) -> NoReturn:
-    """Call `prepare` once, in the zygote, and `run` in each confined executor."""
+def serve(prepare: PrepareZygote) -> NoReturn:
+    """Call `prepare` once, in the zygote, and what it returns in each confined executor."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The broker may be ignoring it.
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -65,9 +71,15 @@ def serve(prepare: PrepareZygote, run: RunExecutor) -> NoReturn:
         hardening.apply(hardening.select(mode.steps, config, Stage.KEEPER), jail)
         keeper.fork_zygote(mode, config, control, keeper_fd)
         hardening.apply(hardening.select(mode.steps, config, Stage.ZYGOTE), jail)
-        _preload(mode, jail, prepare)
+        # Each executor maps its own buffer in place of this one, so its streams can be made here.
+        stdout_buffer = mmap.mmap(-1, STDOUT_BUFFER_BYTES, mmap.MAP_PRIVATE)
+        run = _preload(mode, jail, stdout_buffer, prepare)
+        heap.settle(jail.proc)
+        copies = _fork_copies(config.zygotes - 1)
         hardening.apply(hardening.select(mode.steps, config, Stage.PRELOADED), jail)
-        _Zygote(mode, jail, control, run).serve()
+        if copies is not None:
+            control.send(msgspec.msgpack.encode(Started(jail.describe_readable())))
+        _Zygote(mode, jail, control, stdout_buffer, run).serve(copies or [])
     except (JailError, OSError) as error:
         fix = error.fix if isinstance(error, JailError) else None
         failed = Failed(str(error), in_preload=isinstance(error, PreloadError), fix=fix)
@@ -76,11 +88,17 @@ def serve(prepare: PrepareZygote, run: RunExecutor) -> NoReturn:
     os._exit(0)
 
 
-def _preload(mode: Mode, jail: Jail, prepare: PrepareZygote) -> None:
+def _preload(
+    mode: Mode, jail: Jail, stdout_buffer: mmap.mmap, prepare: PrepareZygote
+) -> RunExecutor:
+    config = jail.config
     mode.make_preload_workspace(jail)
     _enter_workspace(jail)
+    context = PreloadContext(
+        config.preload, mode.tmp_is_private, jail.package_lists, config.sizes, stdout_buffer
+    )
     try:
-        prepare(PreloadContext(jail.config.preload, mode.tmp_is_private, jail.package_lists))
+        run = prepare(context)
     except UnsupportedInterpreter as error:
         raise PreloadError(str(error)) from None
     except Exception as error:
@@ -95,8 +113,20 @@ def _preload(mode: Mode, jail: Jail, prepare: PrepareZygote) -> None:
         time.sleep(0.01)
     os.chdir("/")
     mode.remove_preload_workspace(jail)
-    gc.collect()
-    gc.freeze()  # A collection in an executor would otherwise copy every page.
+    return run
+
+
+def _fork_copies(count: int) -> list[int] | None:
+    """Return the copies' pidfds or, in a copy, None."""
+    own_pidfd = libc.pidfd_open(os.getpid())
+    pids = []
+    for _ in range(count):
+        if (pid := os.fork()) == 0:
+            privileges.die_with(own_pidfd)
+            return None
+        pids.append(pid)
+    os.close(own_pidfd)
+    return [libc.pidfd_open(pid) for pid in pids]
 
 
 def _enter_workspace(jail: Jail) -> None:
@@ -105,8 +135,16 @@ def _enter_workspace(jail: Jail) -> None:
 
 
 class _Zygote:
-    def __init__(self, mode: Mode, jail: Jail, control: socket.socket, run: RunExecutor) -> None:
+    def __init__(
+        self,
+        mode: Mode,
+        jail: Jail,
+        control: socket.socket,
+        stdout_buffer: mmap.mmap,
+        run: RunExecutor,
+    ) -> None:
         self._mode, self._jail, self._control, self._run = mode, jail, control, run
+        self._buffer_address = ctypes.addressof(ctypes.c_char.from_buffer(stdout_buffer))
         self._executor_steps = hardening.select(mode.steps, jail.config, Stage.EXECUTOR)
         self._children: dict[int, tuple[int, int]] = {}  # By pidfd: the id and the pid.
         self._poll = select.poll()
@@ -114,21 +152,31 @@ class _Zygote:
         if jail.thread_listener is not None:
             self._poll.register(jail.thread_listener, select.POLLIN)
 
-    def serve(self) -> None:
-        self._report(Started(self._jail.describe_readable()))
+    def serve(self, copies: list[int]) -> None:
+        """Return when the broker has gone, or one of the `copies`, which are pidfds."""
+        for pidfd in copies:
+            self._poll.register(pidfd, select.POLLIN)
         while True:
             for descriptor, _ in self._poll.poll():
                 if descriptor == self._jail.thread_listener:
                     threads.answer(descriptor)
                 elif descriptor in self._children:
                     self._reap(descriptor)
-                else:
-                    packet, descriptors, _, _ = socket.recv_fds(
-                        self._control, _MAX_SPAWN_BYTES, _SPAWN_DESCRIPTORS
-                    )
-                    if not packet:
-                        return
-                    self._spawn(msgspec.msgpack.decode(packet, type=Spawn), descriptors)
+                elif descriptor in copies or not self._take_request():
+                    return
+
+    def _take_request(self) -> bool:
+        """Return False if the broker has gone."""
+        try:  # `socket.recv_fds` ignores its flags.
+            packet, attached, _, _ = self._control.recvmsg(
+                _MAX_SPAWN_BYTES, _SPAWN_DESCRIPTORS_BYTES, _DO_NOT_WAIT
+            )
+        except BlockingIOError:  # Another copy has taken it.
+            return True
+        if packet:
+            descriptors = memoryview(attached[0][2]).cast("i").tolist() if attached else []
+            self._spawn(_decode_spawn(packet), descriptors)
+        return bool(packet)
 
     def _spawn(self, request: Spawn, descriptors: list[int]) -> None:
         try:
@@ -152,16 +200,13 @@ class _Zygote:
             os.dup2(stderr_fd, 2)
             self._control.detach()
             os.dup2(channel_fd, CHANNEL_FD)  # Over the zygote's own socket.
-            stdout_buffer = mmap.mmap(buffer_fd, STDOUT_BUFFER_BYTES)
-            jail, config = self._jail, self._jail.config
+            libc.map_file_over(self._buffer_address, STDOUT_BUFFER_BYTES, buffer_fd)
+            jail = self._jail
             jail.workspace_name = str(request.id)
             hardening.apply(self._executor_steps, jail)
             _enter_workspace(jail)
             channel = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, CHANNEL_FD)
-            mounts = tuple(config.mounts)
-            self._run(
-                ExecutorContext(channel, stdout_buffer, config.sizes, mounts, request.rehearse)
-            )
+            self._run(ExecutorContext(channel, tuple(jail.config.mounts), request.rehearse))
         except JailError as error:
             os.write(2, str(error).encode())
         except BaseException:

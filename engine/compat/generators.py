@@ -14,8 +14,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from engine.compat.moments import ExecutorStart
-
 _MAX_FIXED_SEED = 2**96  # numpy draws 128 bits where it is given no seed.
 _CLOCK_UNITS = (1, 10**3, 10**6, 10**9)  # In a second.
 _RECENT_S = 3600
@@ -46,7 +44,7 @@ def find_after_preload(undo: contextlib.ExitStack) -> None:
     undo.callback(find)
 
 
-def reseed(_: ExecutorStart) -> None:
+def reseed(_: str) -> None:
     for function in _reseeds:
         function()
 

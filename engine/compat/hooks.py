@@ -11,8 +11,9 @@ from types import CoroutineType, ModuleType
 from typing import Any
 
 from engine import pristine
-from engine.compat.moments import ExecutorStart, JobStart, ProgramStart, ZygoteStart
+from engine.compat.moments import JobStart, ProgramStart, ZygoteStart
 from engine.language import errors, source
+from engine.output import Streams
 from engine.stdin import STDIN
 from engine.tools.functions import ToolError
 
@@ -37,13 +38,13 @@ def report_thread_errors(_: ZygoteStart) -> None:
     threading.excepthook = errors.report_thread
 
 
-def report_position_on_sigterm(_: ExecutorStart) -> None:
+def report_position_on_sigterm(_: str) -> None:
     # `signal.signal` is this call between conversions of enums, which cost a fork many page faults.
     _signal.signal(_signal.SIGTERM, errors.report_position)
 
 
-def replace_streams(start: ExecutorStart) -> None:
-    stdout, stderr, _ = start.streams
+def replace_streams(streams: Streams) -> None:
+    stdout, stderr, _ = streams
     vars(sys).update(stdout=stdout, __stdout__=stdout, stderr=stderr, __stderr__=stderr)
 
 
@@ -75,6 +76,10 @@ def _remember_builtin(module: ModuleType, name: str) -> None:
 def mirror_builtins(start: JobStart) -> None:
     _MirroredBuiltins.copy = vars(start.builtins)
     builtins.__class__ = _MirroredBuiltins
+
+
+def stop_mirroring_builtins() -> None:
+    builtins.__class__ = ModuleType
 
 
 def catch_unawaited_coroutines(start: ProgramStart) -> None:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import engine
-from engine.compat.moments import ExecutorStart, JobStart, PreloadStart, ZygoteStart
+from engine.compat.moments import JobStart, PreloadStart, ZygoteStart
 from engine.language import errors
 
 _SERVER_FOLDER = os.path.dirname(engine.__path__[0])
@@ -58,8 +58,8 @@ def disable_bytecode_files(_: ZygoteStart) -> None:
     sys.dont_write_bytecode = True
 
 
-def put_workspace_on_path(start: ExecutorStart) -> None:
-    sys.path.insert(0, start.workspace)
+def put_workspace_on_path(workspace: str) -> None:
+    sys.path.insert(0, workspace)
 
 
 def replace_main_module(start: JobStart) -> None:

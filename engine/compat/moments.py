@@ -33,11 +33,6 @@ class PreloadStart(NamedTuple):
     package_lists: dict[str, list[str]]  # Import paths that cannot be listed, and what is in them.
 
 
-class ExecutorStart(NamedTuple):
-    workspace: str
-    streams: Streams
-
-
 class JobStart(NamedTuple):
     workspace: str
     policy: Policy
@@ -73,8 +68,10 @@ PRELOAD = Moment[contextlib.ExitStack]("preload")
 IMPORTED = Moment[ModuleType]("imported")
 # At the end of the preload, if that has imported the module that `target` names.
 PRELOADED = Moment[ModuleType]("preloaded")
-# Once in each executor, after it is confined and before it reports ready.
-EXECUTOR = Moment[ExecutorStart]("executor")
+# Whenever there are new streams: in the zygote after the preload, and in a session that needs them.
+NEW_STREAMS = Moment[Streams]("new streams")
+# Once in each executor, after it is confined and before it reports ready. It gets the workspace.
+EXECUTOR = Moment[str]("executor")
 # For a job, before its state and inputs are loaded, unless its policy, tools and `http` are the
 # last one's.
 JOB = Moment[JobStart]("job")

@@ -58,11 +58,11 @@ def preloading(
         _replacements.suspend()
 
 
-def enter_executor(start: moments.ExecutorStart) -> None:
+def enter_executor(workspace: str) -> None:
     """Call this once the process is confined."""
     _replacements.resume()
-    apply(moments.NEW_WORKSPACE, start.workspace)
-    apply(moments.EXECUTOR, start)
+    apply(moments.NEW_WORKSPACE, workspace)
+    apply(moments.EXECUTOR, workspace)
 
 
 @contextlib.contextmanager

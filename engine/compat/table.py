@@ -79,7 +79,7 @@ PATCHES: tuple[Patch[Any], ...] = (
     ),
     Patch(
         "sys.stdout, sys.stderr",
-        moments.EXECUTOR,
+        moments.NEW_STREAMS,
         hooks.replace_streams,
         why="what was printed must survive a kill",
         test="test_output_survives_an_end_inside_one_c_call",

@@ -164,3 +164,7 @@ def wrap_sqlite_connect(sqlite3: ModuleType) -> None:
 def choose_workspace(start: JobStart) -> None:
     if _redirection.installed:
         _redirection.workspace = start.workspace
+
+
+def forget_workspace() -> None:
+    _redirection.workspace = None

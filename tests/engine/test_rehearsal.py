@@ -1,4 +1,4 @@
-"""An executor that has rehearsed while it waited is the same to a program as one that has not."""
+"""A program cannot tell whether the zygote has rehearsed, or its executor while it waited."""
 
 import os
 
@@ -22,13 +22,32 @@ Spawner.spawn = lambda self, rehearse: spawn(self, {rehearse})
 """)
 
 
-def test_rehearsal_leaves_no_trace():
-    seen = []
-    for rehearse in False, True:
-        with Server(launcher=always(rehearse)) as server, server.connect() as client:
-            result = client.result(LOOK)
-            seen.append((result["value"], result["stdout"], result["stderr"]))
-    assert seen[0] == seen[1] and "never awaited" in seen[0][2]
+# A preloaded module that sets how often the zygote goes on to rehearse.
+SET_TURNS = """
+import sys
+frame = sys._getframe()
+while "_WARM_UP_TURNS" not in frame.f_globals:
+    frame = frame.f_back
+frame.f_globals["_WARM_UP_TURNS"] *= {}
+del frame
+"""
+
+
+def look(mode, *, in_zygote, in_executor):
+    with owned_folder() as folder:
+        os.mkdir(packages := folder / "site-packages")
+        (packages / "house.py").write_text(SET_TURNS.format(in_zygote))
+        flags, env = ("--isolation", mode, "--preload", "house"), {"PYTHONPATH": str(packages)}
+        with Server(*flags, env=env, launcher=always(in_executor)) as server:
+            with server.connect() as client:
+                result = client.result(LOOK)
+    return result["value"], result["stdout"], result["stderr"]
+
+
+def test_rehearsal_leaves_no_trace(mode):
+    cases = (False, False), (True, False), (True, True)
+    seen = [look(mode, in_zygote=first, in_executor=second) for first, second in cases]
+    assert seen[0] == seen[1] == seen[2] and "never awaited" in seen[0][2]
 
 
 def test_figure_that_a_preload_left_open_does_not_stall_the_rehearsal():

@@ -101,10 +101,10 @@ def serve(
         _rehearse(sizes, workspace)
         logging.shutdown()  # The exit handler that every run has.
         gc.collect()  # So that the real job reuses the pages of this one's objects.
+    namespace = Namespace(link, workspace.root)
     link.send(jsonrpc.encode({"jsonrpc": "2.0", "method": "ready"}))
 
     job = _parse_job(link.receive())
-    namespace = Namespace(link, workspace.root)
     live = Live() if job.session else None
     workspace.changes = Changes() if live else None
 

@@ -1,29 +1,30 @@
 """How many runs, sessions and connections fit the limits that the machine sets on this process."""
 
-import contextlib
 import resource
-from pathlib import Path, PurePosixPath
 
-import psutil
+from broker import cgroups, machine
+from toolcell._shared.limits import MAX_COUNT, MB
 
-SPARE_EXECUTORS = 4  # So many wait in the pool. As many again may be starting or dying.
+# At least so many wait in the pool, and as many again may be starting or dying. More spares than
+# these take places that no run is using.
+SPARE_EXECUTORS = 4
 MAX_HANDSHAKES = 512
 
-_OWN_DESCRIPTORS = 40
+_OWN_DESCRIPTORS = 48
 _DESCRIPTORS_PER_EXECUTOR = 6
 _OWN_TASKS = 24  # The broker's threads, the keeper, the zygote and the spare executors.
-_TASKS_PER_RUN = 32  # Ordinary thread pools. A run that takes more can leave others short.
-_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_TASKS_PER_BUSY_RUN = 32  # Ordinary thread pools. A run that takes more can leave others short.
+_TASKS_PER_WAITING_RUN = 4
+_WAITING_RUN_BYTES = 8 * MB  # A small program's own pages, and what the kernel and we hold for it.
 
 
-def share(run_bytes: int, max_runs: int | None, max_sessions: int | None) -> tuple[int, int, int]:
+def share(max_runs: int | None, max_sessions: int | None) -> tuple[int, int, int]:
     """Return the most runs, sessions, and both together. What the operator has set stands.
 
     By default the two share what fits, and sessions leave an eighth of it to runs. Beside a
     `max_runs` that is set, they get what it leaves, but at least that eighth.
     """
-    fitting = runs_that_fit(run_bytes)
+    fitting = runs_that_fit()
     if max_sessions is None:
         eighth = max(1, fitting // 8)
         max_sessions = max(1, fitting - eighth)
@@ -34,15 +35,16 @@ def share(run_bytes: int, max_runs: int | None, max_sessions: int | None) -> tup
     return max_runs, max_sessions, max_runs + max_sessions
 
 
-def runs_that_fit(run_bytes: int) -> int:
-    """As many as fit in four fifths of the memory, half of the descriptors, and the tasks."""
-    memory = min(
-        [psutil.virtual_memory().total, *_cgroup_limits("memory", "max", "limit_in_bytes")]
-    )
-    tasks = [*_cgroup_limits("pids", "max"), resource.getrlimit(resource.RLIMIT_NPROC)[0]]
-    counts = [memory * 4 // 5 // run_bytes, _descriptors() // 2 // _DESCRIPTORS_PER_EXECUTOR]
-    counts += [(n - _OWN_TASKS) // _TASKS_PER_RUN for n in tasks if n != resource.RLIM_INFINITY]
-    return max(1, min(counts))
+def runs_that_fit() -> int:
+    """As many as could wait in the memory, half of the descriptors, and the tasks."""
+    by_descriptors = _descriptors() // 2 // _DESCRIPTORS_PER_EXECUTOR
+    by_memory = machine.memory_bytes() // _WAITING_RUN_BYTES
+    return max(1, min(by_memory, by_descriptors, _spare_tasks() // _TASKS_PER_WAITING_RUN))
+
+
+def busy_runs_that_fit() -> int:
+    """As many as could have thread pools at once. Memory is measured, and not counted here."""
+    return max(1, _spare_tasks() // _TASKS_PER_BUSY_RUN)
 
 
 def connections_that_fit(max_runs: int) -> int:
@@ -67,20 +69,6 @@ def _descriptors_beside(runs: int) -> int:
     return _descriptors() - _OWN_DESCRIPTORS - executors * _DESCRIPTORS_PER_EXECUTOR
 
 
-def _cgroup_limits(controller: str, *names: str) -> list[int]:
-    """Return the limits of our cgroup and of each above it, in version 1 or 2: see cgroups(7).
-
-    In a container the cgroup that is mounted as the root may be our own, so the root counts too.
-    """
-    folders = {_CGROUP_ROOT, _CGROUP_ROOT / controller}
-    with contextlib.suppress(FileNotFoundError):  # A kernel without cgroups.
-        for line in _CGROUP_MEMBERSHIP.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                own = PurePosixPath(path.lstrip("/"))
-                folders |= {_CGROUP_ROOT / controllers / each for each in (own, *own.parents)}
-    limits = []
-    for file in (folder / f"{controller}.{name}" for folder in folders for name in names):
-        with contextlib.suppress(OSError, ValueError):  # There is none, or it says "max".
-            limits.append(int(file.read_text()))
-    return limits
+def _spare_tasks() -> int:
+    limits = [*cgroups.limits("pids", "max").values(), resource.getrlimit(resource.RLIMIT_NPROC)[0]]
+    return min([MAX_COUNT, *(n for n in limits if n != resource.RLIM_INFINITY)]) - _OWN_TASKS

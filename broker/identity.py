@@ -2,12 +2,18 @@
 
 from msgspec import Struct
 
-from toolcell._shared.limits import Limits
+from toolcell._shared.limits import MAX_COUNT, Limits
 from toolcell._shared.protocol import Policy
+
+OPERATOR = "default"  # The tenant that holds the server's own token.
 
 
 class Identity(Struct, frozen=True):
-    """What the holder of a token may ask for. A server has one token, and so one identity."""
+    """What the holder of a token may ask for."""
 
     ceilings: Limits  # A run may lower these, and gets them if it does not.
     loosest_policy: Policy
+    tenant: str = OPERATOR
+    # Over all of the tenant's connections.
+    max_runs: int = MAX_COUNT
+    max_sessions: int = MAX_COUNT

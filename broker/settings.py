@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from broker import capacity
+from broker.identity import OPERATOR, Identity
 from jsonrpc import Sizes
 from toolcell._shared.archive import MAX_INDEX_BYTES
 from toolcell._shared.limits import LIMIT_NAMES, MB, Limits
@@ -34,6 +35,7 @@ class Settings(Struct, frozen=True):
     tls_key: Path | None
     token_file: Path | None
     no_auth: bool
+    tenants: Path | None
     isolation: Literal["auto"] | Isolation
     policy: Policy
     limits: Limits  # One flag for each field.
@@ -42,6 +44,7 @@ class Settings(Struct, frozen=True):
     max_value_mb: int
     max_state_mb: int
     max_runs: int
+    reserves_memory: bool  # For each run that computes. It does unless --max-runs is set.
     max_sessions: int
     max_leases: int  # Of runs and sessions together. It has no flag.
     session_idle_s: float
@@ -55,6 +58,11 @@ class Settings(Struct, frozen=True):
     log_level: str
     owner_fd: int | None
     doctor: bool
+
+    @property
+    def operator(self) -> Identity:
+        """Whoever holds the server's own token."""
+        return Identity(self.limits, self.policy, OPERATOR, self.max_runs, self.max_sessions)
 
     @property
     def sizes(self) -> Sizes:
@@ -126,6 +134,7 @@ OPTIONS = (
     _flag("tls-key", _FILE, None, "Its private key, if that is a file of its own."),
     _flag("token-file", _FILE, None, "A file with the token, in place of TOOLCELL_TOKEN."),
     _flag("no-auth", None, False, "For a platform that authenticates in front.", is_flag=True),
+    _flag("tenants", _FILE, None, "A TOML file of tokens and their limits. SIGHUP rereads it."),
     _flag("isolation", click.Choice(["auto", *get_args(Isolation)]), "auto", "The kind of jail."),
     _flag("policy", click.Choice(get_args(Policy)), "standard", "The loosest language policy."),
     *map(_limit_flag, msgspec.structs.fields(Limits)),
@@ -133,11 +142,11 @@ OPTIONS = (
     _flag("max-message-bytes", _Count(16384, 256 * MB), MB, "One message, on both hops."),
     _flag("max-value-mb", _Count(1), _VALUE_MB, "Arguments, a result, inputs or a value."),
     _flag("max-state-mb", _Count(1), None, "Saved state.  [default: from the limits above]"),
-    _flag("max-runs", _Count(1), None, "Runs at once.  [default: from memory]"),
+    _flag("max-runs", _Count(1), None, "Runs at once.  [default: by measured use]"),
     _flag("max-sessions", _Count(0), None, "Live sessions.  [default: from memory]"),
     _flag("session-idle-s", _TIME, 900, "How long a session is kept without a step."),
-    _flag("max-queue", _Count(0), 256, "Runs that may wait their turn."),
-    _flag("max-connections", _Count(1), 256, "Open WebSockets, if descriptors allow."),
+    _flag("max-queue", _Count(0), 1024, "Runs that may wait their turn."),
+    _flag("max-connections", _Count(1), 2048, "Open WebSockets, if descriptors allow."),
     _flag("queue-timeout-s", _TIME, 30, "How long a run may wait its turn."),
     _flag("drain-s", _TIME_OR_ZERO, 25, "How long runs may go on after SIGTERM."),
     _flag("preload", str, "", "Modules to import ahead of every run, comma-separated."),
@@ -166,6 +175,8 @@ def parse(arguments: Sequence[str]) -> Settings:
         raise StartupError(f"{error.format_message()} See --help.") from None
     if values["tls_key"] and not values["tls_cert"]:
         raise StartupError("--tls-key needs --tls-cert.")
+    if values["tenants"] and values["no_auth"]:
+        raise StartupError("--no-auth would ignore --tenants. Keep one.")
     if values["microvm_hooks_port"] is not None:
         if values["isolation"] == "landlock":
             raise StartupError("--microvm-hooks-port needs --isolation namespaces.")
@@ -179,8 +190,9 @@ def parse(arguments: Sequence[str]) -> Settings:
     if state_mb >= _VALUE_MB:  # An operator who lowers that wants state small too.
         state_mb = max(state_mb, values["workspace_mb"] + limits.memory_mb // 2)
     values["max_state_mb"] = values["max_state_mb"] or state_mb
+    values["reserves_memory"] = values["max_runs"] is None
     values["max_runs"], values["max_sessions"], values["max_leases"] = capacity.share(
-        (limits.memory_mb + values["workspace_mb"]) * MB, values["max_runs"], values["max_sessions"]
+        values["max_runs"], values["max_sessions"]
     )
     fitting = capacity.connections_that_fit(values["max_leases"])
     values["max_connections"] = min(values["max_connections"], fitting)

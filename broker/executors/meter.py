@@ -16,7 +16,8 @@ from jail import libc
 from zygote.messages import Exited
 
 _STATUS = re.compile(
-    rb"\nVmHWM:\s*(\d+).*?\nVmRSS:\s*(\d+).*?\nVmPTE:\s*(\d+).*?\nThreads:\s*(\d+)", re.DOTALL
+    rb"\nState:\s*(\w).*?\nVmHWM:\s*(\d+).*?\nVmRSS:\s*(\d+).*?\nVmPTE:\s*(\d+).*?\nThreads:\s*(\d+)",
+    re.DOTALL,
 )
 _CPUCLOCK_SCHED = 2  # In the id of a process's CPU clock, as clock_getcpuclockid(3) makes it.
 
@@ -25,6 +26,7 @@ class Status(NamedTuple):
     peak_bytes: int  # Since `reset`.
     held_bytes: int  # Resident pages, and the page tables, of which sparse mappings need many.
     threads: int
+    is_runnable: bool  # Whether the main thread has a CPU, or waits for one or for the disk.
 
 
 class Meter:
@@ -38,6 +40,8 @@ class Meter:
         self._cpu_baseline_s = 0.0
         self._earlier_peak_bytes = self._peak_bytes = self._seen_bytes = 0
         self._pauses = 0
+        self._earlier_cpu_waits_ns: dict[str, int] = {}
+        self.held_bytes = 0  # At the last `status`.
 
     def attach(self, pidfd: int) -> None:
         """Take over the process's pidfd."""
@@ -83,8 +87,9 @@ class Meter:
         self._cpu_baseline_s += self.cpu_s()
 
     def reset(self) -> None:
-        """Count CPU time and the peak of memory from now on."""
+        """Count CPU time, waits for a CPU and the peak of memory from now on."""
         self.reset_cpu()
+        self._earlier_cpu_waits_ns = self._cpu_waits_ns()
         self._earlier_peak_bytes, self._seen_bytes = self._peak_bytes, 0
 
     def peak_since_reset(self, lifetime_peak_bytes: int) -> int:
@@ -102,6 +107,29 @@ class Meter:
         except OSError:
             return 0
 
+    def cpu_wait_s(self) -> float:
+        """Return the longest that any one thread has waited for a CPU since `reset`.
+
+        The kernel counts a wait once it is over, and forgets those of a thread that has ended.
+        """
+        earlier = self._earlier_cpu_waits_ns
+        waits = [ns - earlier.get(thread, 0) for thread, ns in self._cpu_waits_ns().items()]
+        return max([0, *waits]) / 1e9
+
+    def _cpu_waits_ns(self) -> dict[str, int]:
+        waits = {}
+        for thread in self._threads():
+            path = f"/proc/{self.pid}/task/{thread}/schedstat"
+            with contextlib.suppress(OSError), open(path, "rb", 0) as file:
+                waits[thread] = int(file.read(100).split()[1])
+        return waits
+
+    def _threads(self) -> list[str]:
+        try:
+            return os.listdir(f"/proc/{self.pid}/task")
+        except OSError:
+            return []
+
     def status(self) -> Status | None:
         """Return None once the main thread has ended."""
         if self._status_fd < 0:
@@ -113,17 +141,17 @@ class Meter:
             return None
         if not found:
             return None
-        peak_kb, resident_kb, tables_kb, threads = map(int, found.groups())
+        peak_kb, resident_kb, tables_kb, threads = map(int, found.groups()[1:])
         self._peak_bytes = max(self._peak_bytes, peak_kb * 1024)
         self._seen_bytes = max(self._seen_bytes, resident_kb * 1024)
         peak_bytes = self.peak_since_reset(peak_kb * 1024)
-        return Status(peak_bytes, (resident_kb + tables_kb) * 1024, threads)
+        self.held_bytes = (resident_kb + tables_kb) * 1024
+        return Status(peak_bytes, self.held_bytes, threads, found[1] in b"RD")
 
     def lower_priority(self, niceness: int) -> None:
-        with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{self.pid}/task"):
-                with contextlib.suppress(OSError):  # It has ended, or is nicer already.
-                    os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
+        for thread in self._threads():
+            with contextlib.suppress(OSError):  # It has ended, or is nicer already.
+                os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
 
     def _signal(self, number: signal.Signals) -> None:
         if self._pidfd >= 0:

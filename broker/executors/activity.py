@@ -1,0 +1,89 @@
+"""What the scheduler knows of an executor that a run or a session holds."""
+
+import asyncio
+import contextlib
+import time
+
+from broker.executors.meter import Meter, Status
+
+# Of CPU time between two looks.
+_BUSY_S = 0.001
+_HUNGRY_S = 0.005
+
+
+class Activity:
+    def __init__(self, meter: Meter, tenant: str, shared_bytes: int) -> None:
+        """`shared_bytes` is how much of a new executor's resident memory is the zygote's."""
+        self.meter, self.tenant = meter, tenant
+        self.limit_bytes = 0  # What its run may come to hold, files included.
+        self.status: Status | None = None  # At the last look that found that it had run.
+        self.wants_cpu = False
+        self.is_ending = False  # Its run has a verdict, and must not be kept waiting.
+        self.was_stopped = False  # Because the server was out of memory.
+        self.turn_ticks = 0
+        self._shared_bytes = shared_bytes
+        self._rested_bytes = 0
+        self._cpu_s = self._paused_s = 0.0
+        self._paused_at: float | None = None
+        self._has_run = asyncio.Event()
+
+    def begin(self, limit_bytes: int) -> None:
+        self.limit_bytes, self.is_ending = limit_bytes, False
+        self._rested_bytes, self._paused_s = self.own_bytes, 0
+
+    @property
+    def own_bytes(self) -> int:
+        return max(0, self.meter.held_bytes - self._shared_bytes)
+
+    @property
+    def grown_bytes(self) -> int:
+        """Since it last waited."""
+        return self.own_bytes - self._rested_bytes
+
+    @property
+    def reserved_bytes(self) -> int:
+        return max(0, self.limit_bytes - self.meter.held_bytes)
+
+    def look(self) -> bool:
+        """Return whether it is computing. This is cheap for one that has not run since the last."""
+        if self.is_paused:
+            self._measure()
+            return True
+        used_s = self._measure()
+        is_runnable = bool(self.status and self.status.is_runnable)
+        self.wants_cpu = is_runnable or used_s >= _HUNGRY_S
+        if not (is_busy := is_runnable or used_s >= _BUSY_S):
+            self._rested_bytes = self.own_bytes
+        return is_busy
+
+    def _measure(self) -> float:
+        cpu_s = self.meter.cpu_s()
+        used_s, self._cpu_s = abs(cpu_s - self._cpu_s), cpu_s  # A new step counts from zero.
+        if used_s or (self.wants_cpu and not self.is_paused):
+            self.status = self.meter.status()
+            self._has_run.set()
+            self._has_run.clear()
+        return used_s
+
+    async def until_it_runs(self, timeout_s: float | None = None) -> None:
+        """Return at the next look that reads `status`. Watchdogs wait here, and cost nothing."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._has_run.wait()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at is not None
+
+    def paused_s(self) -> float:
+        return self._paused_s + (time.monotonic() - self._paused_at if self._paused_at else 0)
+
+    def pause(self) -> None:
+        if not self.is_paused:
+            self._paused_at, self.wants_cpu = time.monotonic(), True
+            self.meter.pause()
+
+    def resume(self) -> None:
+        if self.is_paused:
+            self._paused_s, self._paused_at = self.paused_s(), None
+            self.meter.resume()

@@ -1,0 +1,196 @@
+"""Shares the server's memory and CPUs among runs, by what each is measured to use.
+
+A run that computes has the rest of its limit reserved. One that waits, like an idle session, counts
+only for what it holds. Waiting runs may all wake, so one timer watches the free memory. As that
+falls, idle sessions are asked to leave, then runs take turns so that the largest can finish, and
+last of all the largest grower is stopped, before the kernel has to choose.
+"""
+
+import asyncio
+import collections
+import itertools
+import math
+import time
+from collections.abc import Callable
+
+from broker import capacity, machine, metrics
+from broker.executors import turns
+from broker.executors.activity import Activity
+from broker.executors.meter import Meter
+from broker.logs import log
+from broker.settings import Settings
+from toolcell._shared.limits import MAX_COUNT, MB
+
+_TICK_S = 0.02
+_TURN_TICKS = 5
+_LOOKS_PER_TICK = 64  # At waiting runs, in rotation. All are looked at when memory has fallen.
+_NOTABLE_BYTES = 16 * MB
+_GROWTH_PER_TICK_BYTES = 64 * MB  # About as much as one core can fill.
+_HEADROOM_TICKS = 4
+_HEADROOM_SHARE = 10
+_EVICTION_PERIOD_S = 0.25
+_EXIT_S = 1  # How long others are held back while a stopped run gives up its memory.
+
+
+class Scheduler:
+    def __init__(
+        self, settings: Settings, on_tick: Callable[[], bool], evict: Callable[[int], None]
+    ) -> None:
+        """`on_tick` starts what fits, and says if more wait. `evict` sheds an idle session."""
+        self.machine = machine.Machine()
+        self.shared_bytes = 0  # See `Activity`.
+        self._on_tick, self._evict = on_tick, evict
+        self._reserves, self._max_busy = settings.reserves_memory, capacity.busy_runs_that_fit()
+        self._run_bytes = (settings.limits.memory_mb + settings.workspace_mb) * MB
+        self._headroom_bytes = min(
+            machine.memory_bytes() // _HEADROOM_SHARE,
+            _GROWTH_PER_TICK_BYTES * _HEADROOM_TICKS * machine.CORES,
+        )
+        self._activities: dict[Meter, Activity] = {}  # With those of idle sessions.
+        self._busy: dict[Activity, None] = {}  # The next to have a turn comes first.
+        self._waiting: dict[Activity, None] = {}  # The next to be looked at comes first.
+        self._turns = turns.Turns()
+        self._free_bytes = self._free_at_last_sweep = self.machine.free_bytes()
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopped: Activity | None = None
+        self._stopped_at = self._evicted_at = -math.inf
+        metrics.RUNS_COMPUTING.set_function(lambda: len(self._busy))
+        metrics.FREE_MEMORY.set_function(self.machine.free_bytes)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.machine.close()
+
+    @property
+    def is_low(self) -> bool:
+        return self._free_bytes < self._headroom_bytes
+
+    def places(self, tenant: str, limit_bytes: int, kept: Meter | None, *, first: bool) -> int:
+        """Return how many such runs could start now. Only the `first` in line gets free room."""
+        self.watch()
+        is_alone = len(self._activities) == (kept in self._activities)
+        if self._free_bytes < self._headroom_bytes // 2:
+            return is_alone
+        if not self._reserves:
+            return MAX_COUNT
+        spare_bytes = self._free_bytes - self._headroom_bytes - self._reserved_bytes()
+        fitting = min(spare_bytes // limit_bytes, self._max_busy - len(self._busy))
+        if first and fitting > 0:
+            return fitting
+        return all(it.tenant != tenant for it in self._busy)  # Each tenant is sure of one.
+
+    def begin(self, meter: Meter, tenant: str, limit_bytes: int) -> Activity:
+        """Watch a run or a step until `finish`. Its executor counts until `forget`."""
+        if not (activity := self._activities.get(meter)):
+            activity = self._activities[meter] = Activity(meter, tenant, self.shared_bytes)
+        activity.begin(limit_bytes)
+        self._busy[activity] = None
+        self.watch()
+        return activity
+
+    def wake(self, activity: Activity) -> None:
+        """Call this before sending a run what it waits for."""
+        if activity in self._waiting:
+            del self._waiting[activity]
+            self._busy[activity] = None
+            activity.wants_cpu = True
+            if not activity.is_ending:
+                self._turns.ask(activity)
+
+    def rest(self, activity: Activity) -> None:
+        """The run has asked its client for something, and will probably wait."""
+        self._turns.pass_on(activity)
+
+    def hurry(self, activity: Activity) -> None:
+        """Let a run that has its verdict go on to its end."""
+        activity.is_ending = True
+        self._turns.leave(activity)
+
+    def finish(self, activity: Activity) -> None:
+        self._busy.pop(activity, None)
+        self._waiting.pop(activity, None)
+        self._turns.leave(activity)
+
+    def forget(self, meter: Meter) -> None:
+        self._activities.pop(meter, None)
+
+    def watch(self) -> None:
+        """Start the timer, which stops when there is nothing to watch."""
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+            if self._activities or self.is_low:
+                self._free_bytes = self.machine.free_bytes()
+
+    def _tick(self) -> None:
+        # First, so that a fault below cannot leave runs unwatched.
+        self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+        self._free_bytes = self.machine.free_bytes()
+        self._look()
+        is_short = self._free_bytes < 2 * self._headroom_bytes and len(self._activities) > 1
+        if is_short and time.monotonic() > self._evicted_at + _EVICTION_PERIOD_S:
+            self._evicted_at = time.monotonic()
+            self._evict(self._headroom_bytes // 2)
+        if self.is_low and self._busy and len(self._activities) > 1 and not self._is_stopping():
+            self._stop_largest_grower()
+        self._assign_turns()
+        if not (self._on_tick() or self._busy or self._waiting or is_short):
+            self._timer.cancel()
+            self._timer = None
+
+    def _look(self) -> None:
+        has_fallen = self._free_bytes < self._free_at_last_sweep - _NOTABLE_BYTES
+        if has_fallen or self._free_bytes > self._free_at_last_sweep:
+            self._free_at_last_sweep = self._free_bytes
+        due = list(itertools.islice(self._waiting, None if has_fallen else _LOOKS_PER_TICK))
+        for activity in [it for it in self._busy if not it.look()]:
+            del self._busy[activity]
+            self._waiting[activity] = None
+        for activity in due:
+            if activity.look():
+                self.wake(activity)  # At once, so that a crowd leaves us the CPU for the rest.
+            else:
+                self._waiting[activity] = self._waiting.pop(activity)
+
+    def _reserved_bytes(self) -> int:
+        return sum(it.reserved_bytes for it in self._busy)
+
+    def _assign_turns(self) -> None:
+        for activity in [it for it in self._busy if not it.is_paused]:
+            activity.turn_ticks += 1
+            if activity.turn_ticks % _TURN_TICKS == 0:
+                self._busy[activity] = self._busy.pop(activity)
+        runs = [it for it in self._busy if not it.is_ending]
+        room_bytes = self._free_bytes - self._headroom_bytes
+        # With less, the next tick might find too little left for even one run to reach its limit.
+        safe_bytes = self._run_bytes + _GROWTH_PER_TICK_BYTES * min(len(runs), turns.MAX_RUNNING)
+        if room_bytes >= min(safe_bytes, self._reserved_bytes()):
+            self._turns.assign(turns.by_tenant(it for it in runs if it.wants_cpu), turns.MAX_RUNNING)
+            return
+        ranked = turns.by_tenant(sorted(runs, key=lambda it: -it.own_bytes))
+        needs = itertools.accumulate(it.reserved_bytes for it in ranked)
+        places = max(sum(need <= room_bytes for need in needs), len({it.tenant for it in runs}), 1)
+        self._turns.assign(ranked, 0 if self._is_stopping() else min(places, turns.MAX_RUNNING))
+
+    def _is_stopping(self) -> bool:
+        is_recent = time.monotonic() < self._stopped_at + _EXIT_S
+        return bool(is_recent and self._stopped and not self._stopped.meter.exited.done())
+
+    def _stop_largest_grower(self) -> None:
+        """Choose among the runs and sessions of the tenant that holds the most."""
+        living = [it for it in self._activities.values() if not it.was_stopped]
+        held = collections.Counter[str]()
+        for activity in living:
+            held[activity.tenant] += activity.own_bytes
+
+        def blame(it: Activity) -> tuple[int, int, int, bool]:
+            grown = max(0, it.grown_bytes // _NOTABLE_BYTES) if it in self._busy else 0
+            is_running = it in self._busy and not it.is_paused  # It may be writing files.
+            return held[it.tenant], grown, it.own_bytes // _NOTABLE_BYTES, is_running
+
+        victim = max(living, key=blame, default=None)
+        if victim and (blame(victim)[1] or self._free_bytes < self._headroom_bytes // 2):
+            log.warning("memory_low", tenant=victim.tenant, free_mb=self._free_bytes // MB)
+            victim.was_stopped = True
+            victim.meter.kill()
+            self._stopped, self._stopped_at = victim, time.monotonic()

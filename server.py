@@ -14,10 +14,9 @@ import sys
 
 import uvloop
 
-from broker import doctor, isolation, logs
+from broker import doctor, isolation, logs, tenants
 from broker.front import auth, info, listener, microvm
 from broker.front.service import Service
-from broker.identity import Identity
 from broker.logs import log
 from broker.settings import Settings, StartupError, parse
 from jail import libc
@@ -27,10 +26,16 @@ from toolcell._shared import allocator
 async def serve(settings: Settings) -> None:
     given = auth.given_token(settings)
     in_microvm = settings.microvm_hooks_port is not None
-    # In a MicroVM this token is never shown, and the run hook replaces it.
+    # With tenants a new token is never shown. Nor is it in a MicroVM, whose run hook replaces it.
     token = None if settings.no_auth else given or auth.new_token()
-    identity = Identity(settings.limits, settings.policy)
-    authenticator = auth.Authenticator(auth.digest(token) if token else None, identity)
+    authenticator = auth.Authenticator(auth.digest(token) if token else None, settings.operator)
+    reloads = asyncio.Event()
+    if settings.tenants:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloads.set)
+        try:
+            authenticator.tenants = tenants.load(settings.tenants, settings.operator)
+        except tenants.TenantsError as error:
+            raise StartupError(f"--tenants {settings.tenants}: {error}") from None
     tls = listener.tls_context(settings)
     async with contextlib.AsyncExitStack() as stack:
         installed = asyncio.create_task(asyncio.to_thread(info.packages))
@@ -38,6 +43,7 @@ async def serve(settings: Settings) -> None:
         stack.push_async_callback(pool.stop)
         description = info.describe(settings, pool.config, await installed)
         service = Service(settings, authenticator, pool, description)
+        stack.callback(asyncio.create_task(_reload_tenants(service, reloads)).cancel)
         if in_microvm:
             service.accepting = False
             hooks = microvm.Hooks(service, pool, authenticator)
@@ -55,7 +61,7 @@ async def serve(settings: Settings) -> None:
             max_sessions=settings.max_sessions,
             max_connections=settings.max_connections,
         )
-        if token and not given and not in_microvm:
+        if token and not given and not in_microvm and not settings.tenants:
             print(f"TOOLCELL_TOKEN={token}", flush=True)
         if settings.owner_fd is not None:
             with contextlib.suppress(OSError):  # The owner may be gone, or hold a one-way pipe.
@@ -85,6 +91,13 @@ def _stop_requests(settings: Settings) -> asyncio.Queue[float]:
     if settings.owner_fd is not None:
         loop.add_reader(settings.owner_fd, on_owner_gone, settings.owner_fd)
     return stops
+
+
+async def _reload_tenants(service: Service, reloads: asyncio.Event) -> None:
+    """A SIGHUP that comes while the server is starting is kept until now."""
+    while await reloads.wait():
+        reloads.clear()
+        service.reload_tenants()
 
 
 async def _interrupt_drain(service: Service, stops: asyncio.Queue[float]) -> None:

@@ -1,7 +1,8 @@
 """What `/metrics` reports. Every label value is one of the server's own words or a tenant's name."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator
 
 from prometheus_client import Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.registry import REGISTRY, Collector
@@ -33,9 +34,11 @@ TENANT_QUEUED = Gauge("toolcell_tenant_runs_queued", "Runs that wait for one.", 
 TENANT_SESSIONS = Gauge("toolcell_tenant_sessions", "Live sessions.", ["tenant"])
 
 
-def set_by_tenant(gauge: Gauge, counts: Mapping[str, int]) -> None:
-    for tenant, count in counts.items():
-        gauge.labels(tenant).set(count)
+_labelled = functools.cache(Counter.labels)  # `labels` is too slow for every run and call.
+
+
+def count(counter: Counter, *labels: str, amount: float = 1) -> None:
+    _labelled(counter, *labels).inc(amount)
 
 
 class _OneTenant(Collector):

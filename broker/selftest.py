@@ -51,14 +51,15 @@ async def check(pool: Pool) -> None:
 async def run_program(pool: Pool, code: str) -> Verdict:
     """Run a program with no tools and no watchdog. The caller must bound the time."""
     with pool.lease() as lease:
-        executor = await lease.wait(None)
-        assert executor
+        executor = await pool.wait(lease, None)
+        if not executor:
+            raise JailError("the server's queue is full")
         _check_from_outside(executor.meter.pid)
         executor.send(jsonrpc.request(jsonrpc.EXECUTE_ID, "execute", Job(code, policy="full")))
         body = await executor.receive_only_message()
         if body and isinstance(message := jsonrpc.parse(body), Response):
             return jsonrpc.convert(message.result, Outcome)
-        return await watchdogs.cause_of_death(executor)
+        return await watchdogs.cause_of_death(executor, pool.scheduler)
 
 
 def _check_from_outside(pid: int) -> None:

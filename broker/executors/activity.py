@@ -23,7 +23,7 @@ class Activity:
         self.turn_ticks = 0
         self._shared_bytes = shared_bytes
         self._rested_bytes = 0
-        self._cpu_s = self._paused_s = 0.0
+        self._cpu_s = self._paused_s = self._ran_at = 0.0
         self._paused_at: float | None = None
         self._has_run = asyncio.Event()
 
@@ -50,7 +50,7 @@ class Activity:
             self._measure()
             return True
         used_s = self._measure()
-        is_runnable = bool(self.status and self.status.is_runnable)
+        is_runnable = bool(self.status and self.status.state in b"RD")
         self.wants_cpu = is_runnable or used_s >= _HUNGRY_S
         if not (is_busy := is_runnable or used_s >= _BUSY_S):
             self._rested_bytes = self.own_bytes
@@ -61,9 +61,16 @@ class Activity:
         used_s, self._cpu_s = abs(cpu_s - self._cpu_s), cpu_s  # A new step counts from zero.
         if used_s or (self.wants_cpu and not self.is_paused):
             self.status = self.meter.status()
-            self._has_run.set()
-            self._has_run.clear()
+            self.note_run()
         return used_s
+
+    def note_run(self) -> None:
+        self._ran_at = time.monotonic()
+        self._has_run.set()
+        self._has_run.clear()
+
+    def has_run_within(self, period_s: float) -> bool:
+        return time.monotonic() - self._ran_at < period_s
 
     async def until_it_runs(self, timeout_s: float | None = None) -> None:
         """Return at the next look that reads `status`. Watchdogs wait here, and cost nothing."""

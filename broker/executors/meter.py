@@ -26,7 +26,7 @@ class Status(NamedTuple):
     peak_bytes: int  # Since `reset`.
     held_bytes: int  # Resident pages, and the page tables, of which sparse mappings need many.
     threads: int
-    is_runnable: bool  # Whether the main thread has a CPU, or waits for one or for the disk.
+    state: bytes  # The main thread's: R if it has a CPU or wants one, D if it waits for the disk.
 
 
 class Meter:
@@ -146,7 +146,7 @@ class Meter:
         self._seen_bytes = max(self._seen_bytes, resident_kb * 1024)
         peak_bytes = self.peak_since_reset(peak_kb * 1024)
         self.held_bytes = (resident_kb + tables_kb) * 1024
-        return Status(peak_bytes, self.held_bytes, threads, found[1] in b"RD")
+        return Status(peak_bytes, self.held_bytes, threads, found[1])
 
     def lower_priority(self, niceness: int) -> None:
         for thread in self._threads():

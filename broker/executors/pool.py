@@ -1,83 +1,69 @@
-"""Keeps a few confined executors ready, leases each once, and replaces a dead zygote.
+"""Keeps confined executors ready, leases each once, and replaces a dead zygote.
 
-Leases are granted in the order that they asked, at most `--max-runs` at once. An executor goes to
-one client only: a session keeps its own, and queues for each step.
+A lease is granted when its tenant's turn comes, if the quotas and the scheduler allow. An executor
+goes to one client only: a session keeps its own, and queues for each step.
 """
 
 import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from typing import Protocol
 
 from broker import metrics
 from broker.capacity import SPARE_EXECUTORS
 from broker.executors.handle import Executor
+from broker.executors.queue import Lease, Queue
+from broker.executors.scheduler import Scheduler
 from broker.executors.spawner import Spawner
+from broker.identity import Identity
 from broker.logs import log
+from broker.machine import CORES
 from broker.settings import Settings
 from jail.config import JailConfig, JailError
+from toolcell._shared.limits import MB
 from toolcell._shared.protocol import EndingReason
 
 _RETRY_S = 0.25
 _RESTART_AFTER_S = 10  # For so long a zygote may fail to give an executor before it is replaced.
+_MAX_SPARES = max(16, 4 * CORES)
+_SHRINK_AFTER_S = 5  # Without a run that found no spare.
+_MAX_QUEUE_WHEN_LOW = 64  # Each holds its request in the broker's memory.
 
 
 class LiveSession(Protocol):
+    tenant: str
+
+    @property
+    def idle_bytes(self) -> int: ...
+
     def ask_to_leave(self, reason: EndingReason) -> None: ...
-
-
-class Lease:
-    """A place in the queue, and then a turn to run on one executor, until `Pool.lease` ends it."""
-
-    def __init__(self, queue: collections.deque["Lease"], kept: Executor | None) -> None:
-        self.executor: Executor | None = None
-        self.kept = kept  # An executor that outlives the lease, until `Pool.release`.
-        self._queue = queue
-        self._settled = asyncio.Event()
-        queue.append(self)
-
-    async def wait(self, timeout_s: float | None) -> Executor | None:
-        """Return None if the time runs out or `stop_waiting` is called first."""
-        if not self._settled.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    await self._settled.wait()
-            self.stop_waiting()
-        return self.executor
-
-    def grant(self, executor: Executor) -> None:
-        self.executor = executor
-        self.stop_waiting()
-
-    def stop_waiting(self) -> None:
-        if not self._settled.is_set():
-            self._queue.remove(self)
-            self._settled.set()
 
 
 class Pool:
     def __init__(self, config: JailConfig, settings: Settings) -> None:
         self.config = config
         self.spawner = Spawner(config)
+        self.scheduler = Scheduler(settings, self._dispatch, self._evict)
         self.queue_timeout_s = settings.queue_timeout_s
         self.max_sessions, self.session_idle_s = settings.max_sessions, settings.session_idle_s
         self.sessions: set[LiveSession] = set()
         self.failure: str | None = None  # Why the last attempt to get an executor failed.
         self._failing_since = 0.0
-        self._max_runs, self._max_queue = settings.max_runs, settings.max_queue
-        self._max_leased = settings.max_leases
-        self._running = 0
+        self._settings = settings
+        self._running = collections.Counter[str]()  # By tenant.
         self._ready: collections.deque[Executor] = collections.deque()
-        self._queue: collections.deque[Lease] = collections.deque()
+        self._queue = Queue()
         self._leased: dict[Executor, asyncio.Event] = {}  # The event is set by `release`.
         self._alive = 0  # Starting, ready, leased or dying.
         self._starting = 0
+        self._spares = SPARE_EXECUTORS  # How many are wanted.
+        self._short_at = 0.0
         self._generation = 0  # An executor that was asked for in an earlier one is discarded.
         self._open = False
         self._tasks: set[asyncio.Task[None]] = set()
-        metrics.RUNS_IN_FLIGHT.set_function(lambda: self._running)
+        metrics.RUNS_IN_FLIGHT.set_function(self._running.total)
         metrics.SESSIONS.set_function(lambda: len(self.sessions))
         metrics.RUNS_QUEUED.set_function(lambda: len(self._queue))
         metrics.EXECUTORS_READY.set_function(lambda: len(self._ready))
@@ -86,6 +72,8 @@ class Pool:
         """Raise the cause if a first executor cannot be confined. Call `stop` either way."""
         await self.spawner.start()
         first = await self.spawner.spawn(rehearse=False)
+        if status := first.meter.status():
+            self.scheduler.shared_bytes = status.held_bytes
         self._alive += 1
         self._start_task(self._own_executor(self.spawner, first, self._generation))
         self._start_task(self._replace_zygotes())
@@ -97,44 +85,79 @@ class Pool:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.spawner.stop()
+        self.scheduler.close()
 
     @property
     def healthy(self) -> bool:
         return self._open and (self.failure is None or bool(self._ready))
 
-    def is_full(self, kept: Executor | None) -> bool:
-        """Whether one more lease would have to wait, with no room for it in the queue."""
-        places = self._max_runs - self._running
-        if kept and places:
-            return False
-        places = min(places, self._max_leased - len(self._leased))  # Idle sessions hold some.
-        return len(self._queue) >= places + self._max_queue
+    def count_sessions(self, tenant: str) -> int:
+        return sum(session.tenant == tenant for session in self.sessions)
 
-    @property
-    def why_busy(self) -> str:
-        if self._running < self._max_runs and len(self._leased) >= self._max_leased:
-            return "other runs and idle sessions hold the server's memory (--max-sessions)"
-        return "the server is busy with --max-runs others"
+    def update_metrics(self, tenants: Iterable[str]) -> None:
+        sessions = collections.Counter(session.tenant for session in self.sessions)
+        for tenant in {*tenants, *self._running}:  # With any that was revoked.
+            metrics.TENANT_IN_FLIGHT.labels(tenant).set(self._running[tenant])
+            metrics.TENANT_QUEUED.labels(tenant).set(self._queue.length(tenant))
+            metrics.TENANT_SESSIONS.labels(tenant).set(sessions[tenant])
+
+    def why_waiting(self, lease: Lease) -> str:
+        if self.failure:
+            return self.failure
+        if self._running.total() >= self._settings.max_runs:
+            return "the server is busy with --max-runs others"
+        if self._running[lease.tenant] >= lease.identity.max_runs:
+            return f"tenant {lease.tenant} has its {lease.identity.max_runs} runs (max_runs)"
+        return "other runs and idle sessions hold the server's memory"
 
     @contextlib.contextmanager
-    def lease(self, kept: Executor | None = None) -> Iterator[Lease]:
+    def lease(
+        self, identity: Identity | None = None, memory_mb: int = 0, kept: Executor | None = None
+    ) -> Iterator[Lease]:
         """Join the queue. When the block ends, an executor that is not kept is killed."""
-        lease = Lease(self._queue, kept)
+        identity = identity or self._settings.operator
+        limit_mb = (memory_mb or identity.ceilings.memory_mb) + self._settings.workspace_mb
+        self._queue.add(lease := Lease(identity, limit_mb * MB, kept))
         try:
             self._dispatch()
-            if not lease.executor:
-                self._refill()
             yield lease
         finally:
-            lease.stop_waiting()
-            if lease.executor:
-                self._running -= 1
+            self._queue.remove(lease)
+            if lease.executor and lease.activity:
+                self._running[lease.tenant] -= 1
+                self.scheduler.finish(lease.activity)
                 if not lease.kept:
                     self.release(lease.executor)
-                self._dispatch()
+            self._dispatch()
+
+    async def wait(self, lease: Lease, timeout_s: float | None) -> Executor | None:
+        """Return None if the queue is full, the time runs out, or `withdraw` is called first."""
+        if not lease.settled.is_set():
+            places, max_queue = self._places(lease, first=True), self._settings.max_queue
+            if self.scheduler.is_low:
+                max_queue = min(max_queue, _MAX_QUEUE_WHEN_LOW)
+            if len(self._queue) > places + max_queue:
+                self._queue.refuse_one(lease)
+            elif places and not self._ready and not lease.kept:
+                self._want_another_spare()
+            self._refill()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await lease.settled.wait()
+            self._queue.remove(lease)
+        return lease.executor
+
+    def withdraw(self, lease: Lease) -> None:
+        self._queue.remove(lease)
+
+    def hurry(self, lease: Lease) -> None:
+        """Grant a lease for an executor that is kept, whatever the queue and the limits."""
+        if lease.kept and not lease.settled.is_set():
+            self._grant(lease, lease.kept)
 
     def release(self, executor: Executor) -> None:
         executor.meter.kill()
+        self.scheduler.forget(executor.meter)
         if released := self._leased.pop(executor, None):
             released.set()
             self._dispatch()
@@ -145,26 +168,72 @@ class Pool:
         while self._ready:
             self._ready.pop().meter.kill()
 
-    def _dispatch(self) -> None:
-        while self._running < self._max_runs:
-            # A session's step does not wait behind runs for which there is no executor.
-            has_spare = self._ready and len(self._leased) < self._max_leased
-            if not (lease := next((it for it in self._queue if has_spare or it.kept), None)):
-                return
+    def _places(self, lease: Lease, *, first: bool) -> int:
+        """Return how many like this one could start now, if executors were ready."""
+        counts = [
+            self._settings.max_runs - self._running.total(),
+            lease.identity.max_runs - self._running[lease.tenant],
+        ]
+        if not lease.kept:  # Idle sessions hold some.
+            counts.append(self._settings.max_leases - len(self._leased))
+        if min(counts) <= 0:
+            return 0
+        kept = lease.kept and lease.kept.meter
+        return min(*counts, self.scheduler.places(lease.tenant, lease.limit_bytes, kept, first=first))
+
+    def _next_lease(self) -> Lease | None:
+        # A session's step does not wait behind runs for which there is no executor.
+        has_spare = self._ready and len(self._leased) < self._settings.max_leases
+        first = True
+        for lease in self._queue.heads(only_steps=not has_spare):
+            if self._running[lease.tenant] < lease.identity.max_runs:
+                if self._places(lease, first=first):
+                    return lease
+                first = False  # Or small runs would keep a large one waiting for ever.
+        return None
+
+    def _dispatch(self) -> bool:
+        """Start what can start. Return whether any run still waits."""
+        while self._queue and (lease := self._next_lease()):
             if not (executor := lease.kept):
                 executor = self._ready.popleft()
                 if self.spawner.workspace_is_lost(executor):
                     executor.meter.kill()
                     continue
                 self._leased[executor] = asyncio.Event()
-            self._running += 1
-            lease.grant(executor)
+            self._grant(lease, executor)
+        return bool(self._queue)
+
+    def _grant(self, lease: Lease, executor: Executor) -> None:
+        self._running[lease.tenant] += 1
+        lease.executor = executor
+        lease.activity = self.scheduler.begin(executor.meter, lease.tenant, lease.limit_bytes)
+        self._queue.remove(lease)
+
+    def _evict(self, worthwhile_bytes: int) -> None:
+        """Have the largest idle session saved while there is room for that, if it would help."""
+        idle = {session: size for session in self.sessions if (size := session.idle_bytes)}
+        if sum(idle.values()) >= worthwhile_bytes:
+            max(idle, key=idle.__getitem__).ask_to_leave("idle")
+
+    def _want_another_spare(self) -> None:
+        self._short_at = time.monotonic()
+        if self._spares == SPARE_EXECUTORS:
+            self._start_task(self._shrink_later())
+        self._spares = min(self._spares + 1, _MAX_SPARES)
+
+    async def _shrink_later(self) -> None:
+        while (left_s := self._short_at + _SHRINK_AFTER_S - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)
+        self._spares = SPARE_EXECUTORS
+        while len(self._ready) > self._spares:
+            self._ready.pop().meter.kill()
 
     def _refill(self) -> None:
-        max_alive = self._max_leased + 2 * SPARE_EXECUTORS
+        max_alive = self._settings.max_leases + 2 * SPARE_EXECUTORS
         while (
             self._open
-            and len(self._ready) + self._starting < SPARE_EXECUTORS
+            and len(self._ready) + self._starting < self._spares
             and self._alive < max_alive
         ):
             self._starting += 1
@@ -174,7 +243,7 @@ class Pool:
     async def _add_executor(self) -> None:
         spawner, generation = self.spawner, self._generation
         try:
-            executor = await spawner.spawn(rehearse=not self._queue and not self._running)
+            executor = await spawner.spawn(rehearse=not self._queue and self.scheduler.is_idle)
         except (JailError, OSError) as error:
             self._note_failure(error)
             lasting = time.monotonic() - self._failing_since > _RESTART_AFTER_S

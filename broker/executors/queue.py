@@ -1,7 +1,6 @@
 """The runs that wait for their turn: one line for each tenant, and the tenants in rotation."""
 
 import asyncio
-import contextlib
 import itertools
 
 from broker.executors.activity import Activity
@@ -19,14 +18,6 @@ class Lease:
         self.activity: Activity | None = None  # Set with `executor`.
         self.found_queue_full = False
         self.settled = asyncio.Event()  # Set when it leaves the queue.
-
-    async def wait(self, timeout_s: float | None) -> Executor | None:
-        """Return None if the time runs out, or it is taken out of the queue."""
-        if not self.settled.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    await self.settled.wait()
-        return self.executor
 
 
 class Queue:

@@ -10,6 +10,7 @@ import asyncio
 import collections
 import itertools
 import math
+import signal
 import time
 from collections.abc import Callable
 
@@ -63,12 +64,16 @@ class Scheduler:
         self.machine.close()
 
     @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
+    @property
     def is_low(self) -> bool:
         return self._free_bytes < self._headroom_bytes
 
     def places(self, tenant: str, limit_bytes: int, kept: Meter | None, *, first: bool) -> int:
         """Return how many such runs could start now. Only the `first` in line gets free room."""
-        self.watch()
+        self._watch()
         is_alone = len(self._activities) == (kept in self._activities)
         if self._free_bytes < self._headroom_bytes // 2:
             return is_alone
@@ -86,7 +91,7 @@ class Scheduler:
             activity = self._activities[meter] = Activity(meter, tenant, self.shared_bytes)
         activity.begin(limit_bytes)
         self._busy[activity] = None
-        self.watch()
+        self._watch()
         return activity
 
     def wake(self, activity: Activity) -> None:
@@ -115,7 +120,16 @@ class Scheduler:
     def forget(self, meter: Meter) -> None:
         self._activities.pop(meter, None)
 
-    def watch(self) -> None:
+    def was_killed_for_memory(self, meter: Meter) -> bool:
+        """Whether we stopped a dead executor for that, or the kernel got there first."""
+        if not (activity := self._activities.get(meter)):
+            return False
+        exited = meter.exited.result() if meter.exited.done() else None
+        if not activity.was_stopped and exited and exited.code == -signal.SIGKILL:
+            activity.was_stopped = self.machine.explain_kill()
+        return activity.was_stopped
+
+    def _watch(self) -> None:
         """Start the timer, which stops when there is nothing to watch."""
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)

@@ -1,6 +1,5 @@
-"""Who may connect. Only the token's hash is kept, and it is compared in constant time."""
+"""Who may connect. Only the tokens' hashes are kept."""
 
-import hashlib
 import hmac
 import os
 import secrets
@@ -8,6 +7,7 @@ from http import HTTPStatus
 
 from websockets.datastructures import Headers
 
+from broker import tenants
 from broker.identity import Identity
 from broker.settings import Settings, StartupError
 from toolcell._shared.protocol import TOKEN_HEADER
@@ -20,33 +20,38 @@ class AuthError(Exception):
 
 
 class Authenticator:
-    def __init__(self, token_sha256: bytes | None, identity: Identity) -> None:
+    def __init__(self, token_sha256: bytes | None, operator: Identity) -> None:
         """Without a hash, a platform in front does the authenticating."""
-        self.token_sha256 = token_sha256
-        self._identity = identity
+        self.token_sha256, self.operator = token_sha256, operator
+        self.tenants: dict[bytes, Identity] = {}  # By their tokens' hashes.
 
-    def identify(self, headers: Headers) -> Identity:
-        """Return who sent a request with these headers, or raise `AuthError`."""
+    def authenticate(self, headers: Headers) -> tuple[list[bytes], Identity]:
+        """Return the hashes of the request's token and who holds it, or raise `AuthError`."""
         if self.token_sha256 is None:
             if "Origin" in headers:
                 raise AuthError(HTTPStatus.FORBIDDEN, "With --no-auth, web pages may not connect.")
-            return self._identity
+            return [], self.operator
         bearers = [value.partition(" ") for value in headers.get_all("Authorization")]
         offered = [token for scheme, _, token in bearers if scheme.lower() == "bearer"]
         alternatives = headers.get_all(TOKEN_HEADER)
-        unambiguous = len(bearers) <= 1 and len(alternatives) <= 1
-        if unambiguous and any(
-            hmac.compare_digest(digest(token.strip()), self.token_sha256)
-            for token in (*offered, *alternatives)
-        ):
-            return self._identity
+        if len(bearers) <= 1 and len(alternatives) <= 1:
+            for token in (*offered, *alternatives):
+                hashes = tenants.digests(token.strip())
+                if hmac.compare_digest(hashes[0], self.token_sha256):
+                    return hashes, self.operator
+                # The time that this takes can tell only of a hash, which is no help to a guess.
+                if identity := self.find_tenant(hashes):
+                    return hashes, identity
         raise AuthError(
             HTTPStatus.UNAUTHORIZED, "Send the token once, as `Authorization: Bearer TOKEN`."
         )
 
+    def find_tenant(self, hashes: list[bytes]) -> Identity | None:
+        return next((self.tenants[each] for each in hashes if each in self.tenants), None)
+
 
 def digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="surrogateescape")).digest()
+    return tenants.digests(token)[0]
 
 
 def given_token(settings: Settings) -> str | None:

@@ -10,6 +10,7 @@ from websockets.frames import CloseCode
 
 import jsonrpc
 from broker.executors.pool import Pool
+from broker.front import info
 from broker.front.peer import Peer, TooManyFragments
 from broker.identity import Identity
 from broker.protocol import CLIENT_METHODS, Info, NoParams
@@ -25,13 +26,14 @@ _STEP_SHARE = 2 / 3  # Of a drain, for a session's step. The rest is for its sav
 
 
 class Connection:
-    def __init__(self, peer: Peer, identity: Identity, pool: Pool, info: Info) -> None:
-        self._peer, self._identity, self._pool, self._info = peer, identity, pool, info
+    def __init__(self, peer: Peer, identity: Identity, pool: Pool, server: Info) -> None:
+        self.identity = identity
+        self._peer, self._pool, self._info = peer, pool, server
         self._tasks = asyncio.TaskGroup()
         self._last_run: Run | None = None  # Only until its task ends: it holds the request.
         self._last_run_task: asyncio.Task[None] | None = None
         self._session: Session | None = None  # The latest, which may have ended.
-        self._draining = False
+        self._draining = self._closed = False
 
     async def serve(self) -> None:
         """Return when the connection has closed and its run and session have been killed."""
@@ -49,6 +51,7 @@ class Connection:
                 )
                 self._tasks.create_task(closing)
             finally:
+                self._closed = True
                 gone = RpcError(Code.CANCELLED, "The client disconnected.")
                 if self._session:
                     self._session.end(gone, self._session.ending or "disconnected")
@@ -72,6 +75,23 @@ class Connection:
         await self._finish_run(max(0, deadline - time.monotonic()))
         await self._close(CloseCode.GOING_AWAY, NO_RUN_IN_FLIGHT)
 
+    def revoke(self) -> None:
+        """End the run and the session at once, with no save, and take no further message."""
+        if self._closed:
+            return
+        self._closed = True
+        revoked = RpcError(Code.INTERRUPTED, "The program was stopped: its token was revoked.")
+        if self._session:
+            self._session.end(revoked, "revoked")
+        if self._last_run:
+            self._last_run.end(revoked)
+        self._tasks.create_task(self._close_revoked())
+
+    async def _close_revoked(self) -> None:
+        if self._last_run_task:
+            await asyncio.wait([self._last_run_task])
+        await self._close(CloseCode.POLICY_VIOLATION, "the token was revoked")
+
     async def _finish_run(self, timeout_s: float) -> None:
         if (run := self._last_run) and (task := self._last_run_task):
             if run.driver is None:
@@ -91,6 +111,8 @@ class Connection:
         return self._last_run if self._last_run and not self._last_run.answered else None
 
     def _on_message(self, data: bytes) -> None:
+        if self._closed:
+            return
         try:
             message = jsonrpc.parse(data)
         except RpcError as error:
@@ -136,7 +158,7 @@ class Connection:
         elif id is None:
             raise RpcError(Code.INVALID_REQUEST, f"`{name}` needs an id")
         elif name == "info":
-            self._peer.post(jsonrpc.result(id, self._info))
+            self._peer.post(jsonrpc.result(id, info.for_tenant(self._info, self.identity)))
         elif name == "execute":
             self._execute(id, message.params)
         elif run and run.driver:
@@ -152,7 +174,7 @@ class Connection:
             )
         if self._draining and not self._session:
             raise _not_started()
-        checked = request.check(params, self._identity, self._pool.config.sizes)
+        checked = request.check(params, self.identity, self._pool.config.sizes)
         if self._draining and checked.job.session not in ("save", "end"):
             raise _not_started()
         self._last_run = Run(id, checked, self._peer, self._pool, self._session_for(checked))
@@ -166,7 +188,7 @@ class Connection:
         if step == "start":
             if is_live:
                 raise RpcError(Code.BUSY, "This connection has a session. End it, or open another.")
-            session = self._session = Session(self._pool, self._peer, checked.limits)
+            session = self._session = Session(self._pool, self._peer, self.identity, checked.limits)
             self._tasks.create_task(session.watch())
         elif not session or not is_live:
             raise no_session(session)

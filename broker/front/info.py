@@ -5,6 +5,7 @@ import platform
 import msgspec
 
 from broker.executors.spawner import import_paths
+from broker.identity import Identity
 from broker.protocol import FEATURES, Info, ServerLimits
 from broker.settings import Settings
 from jail.config import JailConfig
@@ -42,3 +43,13 @@ def describe(settings: Settings, config: JailConfig, installed: Installed) -> In
         modules=installed.modules,
         features=FEATURES,
     )
+
+
+def for_tenant(server: Info, identity: Identity) -> Info:
+    limits = msgspec.structs.replace(
+        server.limits,
+        **msgspec.structs.asdict(identity.ceilings),
+        max_runs=identity.max_runs,
+        max_sessions=identity.max_sessions,
+    )
+    return msgspec.structs.replace(server, policy=identity.loosest_policy, limits=limits)

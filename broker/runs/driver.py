@@ -1,13 +1,14 @@
 """The relay's I/O: reads the executor's socket, and carries out the actions that come back."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from broker import metrics
+from broker.executors.activity import Activity
 from broker.executors.handle import Executor
+from broker.executors.scheduler import Scheduler
 from broker.logs import log
 from broker.runs.actions import (
     Action,
@@ -18,17 +19,15 @@ from broker.runs.actions import (
     SendToExecutor,
     Verdict,
 )
+from broker.runs.clock import Clock
 from broker.runs.output import Output
 from broker.runs.relay import Relay
-from broker.runs.watchdogs import Clock
 from jsonrpc import Id, Read, Response
 
 # After a message that took longer than this to handle, its run pauses for nine times as long, so
 # that it gets a tenth of the broker's time.
 _SLOW_MESSAGE_S = 0.003
 _PAUSE_FACTOR = 9
-
-_counter = functools.cache(metrics.TOOL_CALLS.labels)  # `labels` is slow for every tool call.
 
 
 class Client(Protocol):
@@ -49,13 +48,16 @@ class RelayDriver:
         executor: Executor,
         output: Output,
         end_run: Callable[[Verdict], object],
+        scheduler: Scheduler,
+        activity: Activity,
     ) -> None:
         self.relay = relay
-        self.clock = Clock()
+        self.clock = Clock(activity, executor.stdout_buffer)
         self.drained = asyncio.Event()  # Set if the socket ends before the run does.
         self.job_was_never_read = executor.channel.transport.is_closing()  # It was never sent.
         self._log_fields, self._client, self._executor = log_fields, client, executor
         self._output, self._end_run = output, end_run
+        self._scheduler, self._activity = scheduler, activity
 
     async def listen(self) -> None:
         """Relay the executor's messages until the relay or the socket closes."""
@@ -101,7 +103,9 @@ class RelayDriver:
             match action:
                 case SendToClient():
                     self._client.post(action.message)
+                    self._scheduler.rest(self._activity)
                 case SendToExecutor():
+                    self._scheduler.wake(self._activity)
                     self._executor.channel.write(action.frame)
                 case FlushOutput():
                     self._output.read_now()
@@ -112,7 +116,7 @@ class RelayDriver:
         self.clock.set_waiting(self.relay.waits_for_client)
 
     def _record(self, call: RecordCall) -> None:
-        _counter(call.outcome).inc()
+        metrics.count(metrics.TOOL_CALLS, call.outcome)
         log.info(
             "tool_call",
             **self._log_fields,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from broker.executors.handle import PIPE_BYTES, Executor
-from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
+from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES, STDOUT_LENGTH_BYTES
 from toolcell._shared.protocol import Stream
 
 _SLOW_CLIENT_PAUSE_S = 0.05
@@ -86,7 +86,7 @@ class Output:
         """Add what the killed executor had not flushed."""
         self.read_now()
         shared = os.pread(self._executor.stdout_buffer, STDOUT_BUFFER_BYTES, 0)
-        length = int.from_bytes(shared[:STDOUT_HEADER_BYTES], sys.byteorder)
+        length = int.from_bytes(shared[:STDOUT_LENGTH_BYTES], sys.byteorder)
         self._add(self._streams[0], shared[STDOUT_HEADER_BYTES:][:length])
 
     def close(self) -> None:

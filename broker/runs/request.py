@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 import jsonrpc
-from broker.identity import Identity
+from broker.identity import OPERATOR, Identity
 from broker.protocol import ExecuteParams, RequestedLimits
 from jsonrpc import Blob, Job, RpcError, Sizes, ToolSpec
 from toolcell._shared import names
@@ -20,13 +20,14 @@ class CheckedRequest(Struct, frozen=True):
     job: Job  # Without the inputs and the tools' schemas, which are large once decoded.
     limits: Limits
     message: bytes  # What the executor is sent.
+    identity: Identity
     trace_id: str | None = None
 
 
 def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
     """Return the request with its defaults filled in, or raise `RpcError`."""
     params = msgspec.structs.asdict(jsonrpc.convert(raw, ExecuteParams))
-    limits = _resolve_limits(params.pop("limits"), identity.ceilings)
+    limits = _resolve_limits(params.pop("limits"), identity)
     trace_id = params.pop("trace_id")
     loosest = identity.loosest_policy
     if params["session"] in ("save", "end"):
@@ -38,7 +39,8 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
         params["max_state_bytes"] = min(wanted, sizes.state_bytes)
     job = Job(**params, limits=limits)
     if _POLICIES.index(job.policy) > _POLICIES.index(loosest):
-        raise _refusal(f"policy `{job.policy}` is looser than the server's --policy {loosest}")
+        whose = "the server's --policy" if identity.tenant == OPERATOR else "this tenant's policy,"
+        raise _refusal(f"policy `{job.policy}` is looser than {whose} {loosest}")
     _check_names(job)
     if job.blobs or job.keep_state or job.http:
         _check_blobs(job, sizes)
@@ -50,7 +52,7 @@ def check(raw: Raw, identity: Identity, sizes: Sizes) -> CheckedRequest:
         )
     tools = job.tools and tuple(ToolSpec(tool.name) for tool in job.tools)
     job = msgspec.structs.replace(job, tools=tools, inputs=None)
-    return CheckedRequest(job, limits, message, trace_id)
+    return CheckedRequest(job, limits, message, identity, trace_id)
 
 
 def check_blob_size(what: str, blob: Blob, max_bytes: int, flag: str) -> None:
@@ -58,15 +60,16 @@ def check_blob_size(what: str, blob: Blob, max_bytes: int, flag: str) -> None:
         raise _refusal(f"{what} takes {blob.size} bytes, over the limit of {max_bytes} ({flag})")
 
 
-def _resolve_limits(requested: RequestedLimits | None, ceilings: Limits) -> Limits:
+def _resolve_limits(requested: RequestedLimits | None, identity: Identity) -> Limits:
     if requested is None:
-        return ceilings
+        return identity.ceilings
     values = []
     for name in LIMIT_NAMES:
-        value, ceiling = getattr(requested, name), getattr(ceilings, name)
+        value, ceiling = getattr(requested, name), getattr(identity.ceilings, name)
         if value is not None and value > ceiling:
-            flag = name.replace("_", "-")
-            raise _refusal(f"limits.{name} is above the server's ceiling, --{flag} {ceiling:.15g}")
+            whose = f"the server's ceiling, --{name.replace('_', '-')}"
+            whose = whose if identity.tenant == OPERATOR else "this tenant's ceiling,"
+            raise _refusal(f"limits.{name} is above {whose} {ceiling:.15g}")
         values.append(ceiling if value is None else value)
     return Limits(*values)
 

@@ -14,12 +14,15 @@ from msgspec import UNSET, UnsetType
 
 import jsonrpc
 from broker import metrics
+from broker.executors.activity import Activity
 from broker.executors.handle import Executor
-from broker.executors.pool import Lease, Pool
+from broker.executors.pool import Pool
+from broker.executors.queue import Lease
 from broker.logs import log, log_fault
 from broker.protocol import FaultData, OutputParams, Usage
 from broker.runs import response, watchdogs
 from broker.runs.actions import Verdict
+from broker.runs.clock import Clock
 from broker.runs.driver import Client, RelayDriver
 from broker.runs.output import Output
 from broker.runs.relay import Relay
@@ -31,6 +34,7 @@ from toolcell._shared.protocol import Code, Stream
 from zygote.messages import Exited
 
 _WATCHDOG_DELAY_S = 0.01  # Less than any watchdog's period. A run that ends sooner needs none.
+_QUIET_S = 3  # A run that waits has its workspace looked at only so often.
 _LOG_DELAY_S = 0.001  # A client on this machine may need our core to read its response.
 _TERMINATE_S = 0.1  # How long a program that timed out has to say which line it was on.
 _INTERRUPT_S = 1.0  # How long a session's step has to give way.
@@ -52,7 +56,9 @@ class Run:
         self._id, self._request, self._client, self._pool = id, request, client, pool
         self._sizes = pool.config.sizes
         self._run_id = os.urandom(8).hex()
-        self._ids = {"run_id": self._run_id}  # In each of the run's events.
+        # In each of the run's events.
+        self._ids = {"run_id": self._run_id, "tenant": request.identity.tenant}
+        self._usage: Usage | None = None
         if request.trace_id:
             self._ids["trace_id"] = request.trace_id
         self._requested_at = time.monotonic()
@@ -74,6 +80,8 @@ class Run:
             return False
         self._verdict = verdict
         self._decided.set()
+        if self._lease and self._lease.activity and code in _INTERRUPTING:
+            self._pool.scheduler.hurry(self._lease.activity)
         if self.driver and code in _INTERRUPTING and (executor := self._lasting_executor()):
             self._last_word = asyncio.get_running_loop().create_future()
             executor.meter.interrupt()
@@ -81,13 +89,13 @@ class Run:
         elif self.driver:
             self.driver.close()
         elif self._lease:
-            self._lease.stop_waiting()
+            self._pool.withdraw(self._lease)
         return True
 
     def hurry_save(self) -> None:
-        """Take a save out of the queue, now that its session has been asked to leave."""
-        if self._lease and self._skips_queue:
-            self._lease.stop_waiting()
+        """A session that must leave cannot wait for others, and its memory is counted already."""
+        if self._lease and self.step == "save" and self._session and self._session.ending:
+            self._pool.hurry(self._lease)
 
     def _lasting_executor(self) -> Executor | None:
         """Return the executor if it is meant to outlive this run."""
@@ -96,7 +104,7 @@ class Run:
 
     async def perform(self) -> None:
         try:
-            while not self.answered:  # Again only after `_start_over` or `hurry_save`.
+            while not self.answered:  # Again only after `_start_over`.
                 await self._attempt()
         except Exception as error:
             log_fault("run", error)
@@ -107,7 +115,7 @@ class Run:
                 )
                 self._finish_step(alive=False)
                 self._answer_error(self._verdict, FaultData(self._run_id))
-            self.driver = None  # It refers back to us, and a cycle would keep the run's memory.
+            self.driver = self._lease = None  # The driver refers to us. A cycle would keep the run's memory.
             took_s = time.monotonic() - self._requested_at
             try:
                 await asyncio.sleep(_LOG_DELAY_S)
@@ -115,33 +123,24 @@ class Run:
                 self._record(took_s)
 
     async def _attempt(self) -> None:
-        session = self._session
+        session, pool, request = self._session, self._pool, self._request
         kept = session.executor if session else None
-        if kept and self._skips_queue and self._can_start():
-            await self._supervise(kept)
-            return
-        if not self._verdict and self._pool.is_full(kept):
-            self.end(RpcError(Code.NOT_STARTED, "The server's queue is full (--max-queue)."))
         if not self._verdict:
-            with self._pool.lease(kept) as self._lease:
-                executor = await self._lease.wait(self._pool.queue_timeout_s)
-                if self._can_start() and executor:
-                    self._lease.kept = executor if session else None
-                    await self._supervise(executor)
+            with pool.lease(request.identity, request.limits.memory_mb, kept) as self._lease:
+                self.hurry_save()
+                executor = await pool.wait(lease := self._lease, pool.queue_timeout_s)
+                if self._can_start() and executor and lease.activity:
+                    lease.kept = executor if session else None
+                    await self._supervise(executor, lease.activity)
                     return
-            if self._skips_queue and not self._verdict:
-                return
-            cause = self._pool.failure or self._pool.why_busy
-            self.end(RpcError(Code.NOT_STARTED, f"Not started within --queue-timeout-s: {cause}."))
+            refusal = f"Not started within --queue-timeout-s: {pool.why_waiting(lease)}."
+            if lease.found_queue_full:
+                refusal = "The server's queue is full (--max-queue)."
+            self.end(RpcError(Code.NOT_STARTED, refusal))
         assert isinstance(self._verdict, RpcError)
         if session and not kept:
             session.end(self._verdict)
         self._answer_error(self._verdict)
-
-    @property
-    def _skips_queue(self) -> bool:
-        """A session that must leave cannot wait for others, and its memory is counted already."""
-        return bool(self.step == "save" and self._session and self._session.ending)
 
     def _can_start(self) -> bool:
         if session := self._session:
@@ -150,28 +149,29 @@ class Run:
                 self.end(no_session(session))
         return not self._verdict
 
-    async def _supervise(self, executor: Executor) -> None:
-        request, limits = self._request, self._request.limits
+    async def _supervise(self, executor: Executor, activity: Activity) -> None:
+        request, limits, scheduler = self._request, self._request.limits, self._pool.scheduler
         if self._session:
-            self._session.begin_step(executor, limits, self.end)
+            self._session.begin_step(executor, activity, limits, self.end)
         executor.send(request.message)
         output = Output(executor, limits.output_bytes, self._stream if request.job.stream else None)
         try:
             relay = Relay(request, self._sizes, self._client.request_ids, time.monotonic)
-            driver = RelayDriver(relay, self._ids, self._client, executor, output, self.end)
-            self.driver = driver
+            self.driver = driver = RelayDriver(
+                relay, self._ids, self._client, executor, output, self.end, scheduler, activity
+            )
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(driver.listen())]
 
                 def start_watchdogs() -> None:
-                    for watchdog in self._watchdogs(driver, executor):
+                    for watchdog in self._watchdogs(driver, executor, activity):
                         tasks.append(group.create_task(self._run_watchdog(watchdog)))
 
                 delay_s = min(_WATCHDOG_DELAY_S, limits.timeout_s, limits.cpu_s, limits.tool_wait_s)
                 timer = asyncio.get_running_loop().call_later(delay_s, start_watchdogs)
                 try:
                     await self._decided.wait()
-                    has_finished = await self._wait_for_outcome(executor)
+                    has_finished = await self._wait_for_outcome(executor, driver.clock)
                 finally:
                     timer.cancel()
                 driver.close()
@@ -181,24 +181,32 @@ class Run:
         finally:
             output.close()
 
-    def _watchdogs(self, driver: RelayDriver, executor: Executor) -> Iterator[Watchdog]:
-        limits, spawner = self._request.limits, self._pool.spawner
-        yield lambda: watchdogs.eof(executor, driver.drained)
+    def _watchdogs(
+        self, driver: RelayDriver, executor: Executor, activity: Activity
+    ) -> Iterator[Watchdog]:
+        limits, spawner, scheduler = self._request.limits, self._pool.spawner, self._pool.scheduler
+
+        async def rest(period_s: float) -> None:
+            await asyncio.sleep(period_s)
+            if not activity.has_run_within(2 * period_s):
+                await activity.until_it_runs(_QUIET_S)
+
+        yield lambda: watchdogs.eof(executor, driver.drained, scheduler)
         yield lambda: watchdogs.timeout(executor, limits, driver.clock)
-        yield lambda: watchdogs.memory(executor, limits)
+        yield lambda: watchdogs.memory(executor, limits, activity, scheduler)
         if spawner.mode.has_janitor and not self._session:  # A session has its own.
-            yield lambda: watchdogs.workspace(executor, spawner, self._sizes.workspace_bytes)
+            yield lambda: watchdogs.workspace(executor, spawner, self._sizes.workspace_bytes, rest)
 
     async def _run_watchdog(self, watchdog: Watchdog) -> None:
         self.end(await watchdog())
 
-    async def _wait_for_outcome(self, executor: Executor) -> bool:
+    async def _wait_for_outcome(self, executor: Executor, clock: Clock) -> bool:
         """Return whether the executor says that it has finished, if need be after an interrupt."""
         if not (last_word := self._last_word):
             return isinstance(self._verdict, Outcome)
-        deadline = time.monotonic() + _INTERRUPT_S
+        deadline_s = clock.own_s() + _INTERRUPT_S
         while not (await asyncio.wait([last_word], timeout=_INTERRUPT_PERIOD_S))[0]:
-            if time.monotonic() > deadline:
+            if await clock.has_passed(deadline_s) and not last_word.done():
                 return False
             executor.meter.interrupt()
         return isinstance(last_word.result(), Outcome)
@@ -224,6 +232,7 @@ class Run:
         held_bytes = status.held_bytes if status and may_live else 0
         if alive := may_live and 0 < max(peak_bytes, held_bytes) <= max_bytes:
             output.read_now()
+            driver.clock.share_delay(0)
         else:
             # A program that did not finish may be in the middle of printing.
             if exited := await self._kill(executor, wait=bool(self._code or not status)):
@@ -234,7 +243,7 @@ class Run:
             output.finish()
         output.close()
         self._finish_step(alive=alive)
-        usage = Usage(
+        self._usage = usage = Usage(
             wall_ms=round(wall_s * 1000, 2),
             cpu_ms=round(cpu_s * 1000, 2),
             peak_memory_mb=round(peak_bytes / MB, 1),
@@ -300,11 +309,16 @@ class Run:
 
     def _record(self, took_s: float) -> None:
         if isinstance(self._verdict, RpcError):
-            outcome = self._verdict.code.name.lower()
+            outcome = watchdogs.outcome(self._verdict)
         else:
             outcome = "error" if self._verdict and self._verdict.error else "completed"
-        metrics.RUNS.labels(outcome).inc()
+        tenant, usage = self._request.identity.tenant, self._usage
+        metrics.count(metrics.RUNS, outcome)
+        metrics.count(metrics.TENANT_RUNS, tenant, outcome)
         metrics.RUN_SECONDS.observe(took_s)
+        if usage:
+            metrics.count(metrics.TENANT_CPU, tenant, amount=usage.cpu_ms / 1000)
+            metrics.count(metrics.TENANT_TOOL_CALLS, tenant, amount=usage.tool_calls)
         program = self._request.job.code.encode()
         log.info(
             "run_finished",

@@ -12,8 +12,10 @@ from collections.abc import Callable
 
 import jsonrpc
 from broker import metrics
+from broker.executors.activity import Activity
 from broker.executors.handle import Executor
 from broker.executors.pool import Pool
+from broker.identity import Identity
 from broker.logs import log
 from broker.protocol import SessionEndingParams
 from broker.runs import watchdogs
@@ -24,6 +26,7 @@ from toolcell._shared.protocol import Code, EndingReason, SessionStep
 
 _POLL_S = 0.02
 _QUIET_S = 1  # A process that has not run for so long is looked at only so often.
+_LONGEST_REST_S = 5  # And then less and less often, unless it must soon leave.
 _MAX_FROZEN_CPU_S = 0.5  # A system call that is under way goes on after SIGSTOP.
 # A client that is asked to leave has --session-idle-s to begin its save, within these bounds.
 _MIN_NOTICE_S = 5
@@ -33,16 +36,12 @@ _MAX_NOTICE_S = 30
 class Session:
     """Holds one of the pool's places for sessions from when it is made until `end`."""
 
-    def __init__(self, pool: Pool, client: Client, limits: Limits) -> None:
-        if len(pool.sessions) >= pool.max_sessions:
-            metrics.SESSIONS_REFUSED.inc()
-            log.info("session_refused", max_sessions=pool.max_sessions)
-            advice = "Close one, or try again later." if pool.max_sessions else "Raise that limit."
-            raise RpcError(
-                Code.SESSION_LIMIT,
-                f"The server has its limit of {pool.max_sessions} sessions (--max-sessions). "
-                + advice,
-            )
+    def __init__(self, pool: Pool, client: Client, identity: Identity, limits: Limits) -> None:
+        self.tenant = tenant = identity.tenant
+        if len(pool.sessions) >= (most := pool.max_sessions):
+            raise _refusal(tenant, most, "The server has its limit of {} sessions (--max-sessions).")
+        if (most := identity.max_sessions) < pool.max_sessions and pool.count_sessions(tenant) >= most:
+            raise _refusal(tenant, most, "This tenant has its limit of {} sessions (max_sessions).")
         pool.sessions.add(self)
         self.id = os.urandom(8).hex()
         self.executor: Executor | None = None  # From the start of the first step.
@@ -52,13 +51,21 @@ class Session:
         self.ended = asyncio.Event()
         self._pool, self._client, self._limits = pool, client, limits
         self._end_step: Callable[[RpcError], object] | None = None  # Set while one runs.
+        self._activity: Activity | None = None
         self._stepping = asyncio.Event()
         self._steps = 0
         self._frozen_cpu_s = 0.0
         self._started = self._idle_since = self._active_at = time.monotonic()
         self._requested_at = self._notice_ends_at = self._started
         self._notice_s = min(max(pool.session_idle_s, _MIN_NOTICE_S), _MAX_NOTICE_S)
-        log.info("session_started", session_id=self.id)
+        log.info("session_started", session_id=self.id, tenant=tenant)
+
+    @property
+    def idle_bytes(self) -> int:
+        """What it would free by leaving, if it could be asked to."""
+        if not self.executor or self._has_request or self.ending:
+            return 0
+        return max(0, self.executor.meter.held_bytes - self._pool.scheduler.shared_bytes)
 
     def note_request(self, step: SessionStep) -> None:
         """A session is not idle until `note_response`, even while its step is in the queue."""
@@ -84,16 +91,22 @@ class Session:
         return self.ending == "restart" and self._requested_at > self._notice_ends_at
 
     def begin_step(
-        self, executor: Executor, limits: Limits, end_step: Callable[[RpcError], object]
+        self,
+        executor: Executor,
+        activity: Activity,
+        limits: Limits,
+        end_step: Callable[[RpcError], object],
     ) -> None:
         """Wake the process. Call `finish_step` afterwards, however the step ends."""
-        self._limits, self._end_step = limits, end_step
+        self._activity, self._limits, self._end_step = activity, limits, end_step
         self._steps += 1
         self._stepping.set()
         if self.executor:
             executor.discard_unread()
             executor.meter.reset()
             executor.meter.resume()
+        else:
+            executor.meter.exited.add_done_callback(lambda _: self._end_step or self.check_frozen())
         self.executor = executor
 
     def freeze(self) -> None:
@@ -106,6 +119,8 @@ class Session:
         self._end_step = None
         self._stepping.clear()
         self._active_at = time.monotonic()
+        if self._activity:
+            self._activity.note_run()  # Our own watchdogs may be waiting for that.
         if self.cause and self.executor:
             self._pool.release(self.executor)
 
@@ -115,7 +130,9 @@ class Session:
             return
         meter = self.executor.meter
         if (status := meter.status()) is None:
-            self.end(RpcError(Code.CRASHED, "Its process died between two steps."))
+            died = RpcError(Code.CRASHED, "Its process died between two steps.")
+            is_full = self._pool.scheduler.was_killed_for_memory(meter)
+            self.end(watchdogs.server_full() if is_full else died)
         elif status.held_bytes > self._limits.memory_mb * MB:
             self.end(watchdogs.out_of_memory(self._limits))
         elif meter.cpu_s() - self._frozen_cpu_s > _MAX_FROZEN_CPU_S:
@@ -134,7 +151,7 @@ class Session:
         """Kill the process, and end the step that it is in. `reason` is for the log."""
         if self.cause:
             return
-        self.cause, reason = cause, reason or cause.code.name.lower()
+        self.cause, reason = cause, reason or watchdogs.outcome(cause)
         self.ended.set()
         self._pool.sessions.remove(self)
         if self.executor and self._end_step:  # The step still needs the executor's descriptors.
@@ -144,7 +161,8 @@ class Session:
             self._pool.release(self.executor)
         metrics.SESSIONS_ENDED.labels(reason).inc()
         age_s = round(time.monotonic() - self._started, 3)
-        log.info("session_ended", session_id=self.id, reason=reason, steps=self._steps, age_s=age_s)
+        fields = {"tenant": self.tenant, "reason": reason, "steps": self._steps, "age_s": age_s}
+        log.info("session_ended", session_id=self.id, **fields)
 
     async def watch(self) -> None:
         """Run the watchdogs that outlast a step, and return when the session has ended."""
@@ -190,10 +208,22 @@ class Session:
     async def _rest(self, period_s: float) -> None:
         """Sleep between two polls. Many quiet sessions must cost the broker little."""
         await asyncio.sleep(period_s)
-        if not self._end_step and time.monotonic() - self._active_at > _QUIET_S:
+        quiet_s = time.monotonic() - self._active_at
+        if self._activity and self._end_step:
+            if not self._activity.has_run_within(_QUIET_S):  # The step is waiting.
+                await self._activity.until_it_runs(_LONGEST_REST_S)
+        elif quiet_s > _QUIET_S:
+            left_s = 0 if self.ending else self._pool.session_idle_s - quiet_s
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_QUIET_S):
+                async with asyncio.timeout(max(_QUIET_S, min(quiet_s, left_s, _LONGEST_REST_S))):
                     await self._stepping.wait()
+
+
+def _refusal(tenant: str, max_sessions: int, message: str) -> RpcError:
+    metrics.SESSIONS_REFUSED.inc()
+    log.info("session_refused", tenant=tenant, max_sessions=max_sessions)
+    advice = "Close one, or try again later." if max_sessions else "Raise that limit."
+    return RpcError(Code.SESSION_LIMIT, f"{message.format(max_sessions)} {advice}")
 
 
 def no_session(last: Session | None) -> RpcError:

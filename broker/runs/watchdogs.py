@@ -7,19 +7,21 @@ import asyncio
 import math
 import os
 import signal
-import time
 from collections.abc import Awaitable, Callable
 
+from broker.executors.activity import Activity
 from broker.executors.handle import Executor
+from broker.executors.scheduler import Scheduler
 from broker.executors.spawner import Spawner
+from broker.runs.clock import Clock
 from jsonrpc import RpcError
 from toolcell._shared.limits import MAX_FILES, MAX_FOLDER_DEPTH, MB, Limits
-from toolcell._shared.protocol import Code
+from toolcell._shared.protocol import SERVER_MEMORY, Code
 
-_MEMORY_POLL_S = 0.02
 _WORKSPACE_POLL_S = 0.05
 _SHORTEST_SLEEP_S = 0.005
 _EXIT_STATUS_S = 5
+_LOOKS_AT_THE_CLOCK = 4
 _CORES = os.cpu_count() or 1
 _FAIR_THREADS = 8
 _WEIGHT_OF_A_NICE_STEP = 1.25  # See sched(7).
@@ -31,34 +33,16 @@ _TIMEOUT_TEXTS = {
 }
 
 
-class Clock:
-    """Splits a run's time into its own, and that which the client kept it waiting."""
-
-    def __init__(self) -> None:
-        self._started = self._changed = time.monotonic()
-        self._waited_s = 0.0
-        self._waiting = False
-
-    def set_waiting(self, waiting: bool) -> None:
-        self._waited_s, self._changed, self._waiting = self.waited_s(), time.monotonic(), waiting
-
-    def wall_s(self) -> float:
-        return time.monotonic() - self._started
-
-    def waited_s(self) -> float:
-        return self._waited_s + (time.monotonic() - self._changed if self._waiting else 0)
-
-
 async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
     while True:
-        waited_s = clock.waited_s()
         left_s = {  # Until each limit could be reached, at the soonest.
             "cpu_s": (limits.cpu_s - executor.meter.cpu_s()) / _CORES,
-            "timeout_s": limits.timeout_s - (clock.wall_s() - waited_s),
-            "tool_wait_s": limits.tool_wait_s - waited_s,
+            # Each look at the clock also tells the engine of delays, so look well before the end.
+            "timeout_s": (limits.timeout_s - clock.own_s()) / _LOOKS_AT_THE_CLOCK,
+            "tool_wait_s": limits.tool_wait_s - clock.waited_s(),
         }
         limit = min(left_s, key=left_s.__getitem__)
-        if left_s[limit] <= 0:
+        if left_s[limit] <= 0 and (limit != "timeout_s" or await clock.has_passed(limits.timeout_s)):
             break
         await asyncio.sleep(max(left_s[limit], _SHORTEST_SLEEP_S))
     spent, advice = _TIMEOUT_TEXTS[limit]
@@ -66,17 +50,20 @@ async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
     return RpcError(Code.TIMEOUT, f"{message} {advice}", limit=limit)
 
 
-async def memory(executor: Executor, limits: Limits) -> RpcError:
-    most_threads = _FAIR_THREADS
-    while status := executor.meter.status():
+async def memory(
+    executor: Executor, limits: Limits, activity: Activity, scheduler: Scheduler
+) -> RpcError:
+    most_threads, status = _FAIR_THREADS, executor.meter.status()
+    while status:
         if max(status.peak_bytes, status.held_bytes) > limits.memory_mb * MB:
             return out_of_memory(limits)
         if status.threads > most_threads:
             most_threads = status.threads
             executor.meter.lower_priority(_niceness_for(most_threads))
-        await asyncio.sleep(_MEMORY_POLL_S)
+        await activity.until_it_runs()
+        status = activity.status
     # The main thread has ended. Others may live on, in memory that can no longer be read.
-    return await cause_of_death(executor)
+    return await cause_of_death(executor, scheduler)
 
 
 def _niceness_for(threads: int) -> int:
@@ -93,11 +80,23 @@ def out_of_memory(limits: Limits) -> RpcError:
     )
 
 
+def server_full() -> RpcError:
+    """Not NOT_STARTED, which clients retry: the program has run, and may have called tools."""
+    return RpcError(
+        Code.CRASHED,
+        "The program was stopped because the server was full: it had no memory left for all of its "
+        "runs. The program is not at fault, and may succeed later.",
+        limit=SERVER_MEMORY,
+    )
+
+
+def outcome(error: RpcError) -> str:
+    """Return the word for a verdict in the log and the metrics."""
+    return "server_full" if error.limit == SERVER_MEMORY else error.code.name.lower()
+
+
 async def workspace(
-    executor: Executor,
-    spawner: Spawner,
-    max_bytes: int,
-    sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+    executor: Executor, spawner: Spawner, max_bytes: int, sleep: Callable[[float], Awaitable[None]]
 ) -> RpcError:
     measured_at_cpu_s, over = None, False
     while not spawner.workspace_is_lost(executor):
@@ -133,15 +132,17 @@ async def _measure_workspace(executor: Executor, spawner: Spawner, cpu_s: float)
     return answer.result()
 
 
-async def eof(executor: Executor, drained: asyncio.Event) -> RpcError:
+async def eof(executor: Executor, drained: asyncio.Event, scheduler: Scheduler) -> RpcError:
     """Waits for the relay to drain the socket, so that a result which was sent comes first."""
     await drained.wait()
-    return await cause_of_death(executor)
+    return await cause_of_death(executor, scheduler)
 
 
-async def cause_of_death(executor: Executor) -> RpcError:
+async def cause_of_death(executor: Executor, scheduler: Scheduler) -> RpcError:
     executor.meter.kill()  # This does not change the status of one that is dying.
     exited = await executor.meter.wait_for_exit(_EXIT_STATUS_S)
+    if scheduler.was_killed_for_memory(executor.meter):
+        return server_full()
     if exited is None:
         cause = "it was lost through a fault of the sandbox"
     elif exited.code == -signal.SIGSYS:
@@ -151,10 +152,7 @@ async def cause_of_death(executor: Executor) -> RpcError:
             "process. Do the work in Python itself, or use a tool.",
         )
     elif exited.code == -signal.SIGKILL:
-        cause = (
-            "it was killed, as when the host runs out of memory, or it ended its main thread or "
-            "closed the sandbox's socket"
-        )
+        cause = "it was killed, or it ended its main thread or closed the sandbox's socket"
     elif exited.code < 0:
         cause = f"signal {-exited.code}, {signal.strsignal(-exited.code)}"
     else:

@@ -15,9 +15,9 @@ from toolcell._shared.protocol import Code, Policy, SessionStep, ToolStyle, unpa
 
 EXECUTE_ID = 0  # The id of each `execute` that an executor gets.
 
-# The memory that an executor shares with the broker has two native unsigned 32-bit numbers, and then
-# its unflushed stdout. The first is that text's length. The broker writes the second, and never reads
-# it: the milliseconds for which the server's load has held up the run.
+# The memory that an executor shares with the broker has two native unsigned 32-bit numbers, and
+# then its unflushed stdout. The first is that text's length. The broker writes the second, and
+# never reads it: the milliseconds for which the server's load has held up the run.
 STDOUT_LENGTH_BYTES = 4
 STDOUT_HEADER_BYTES = 8
 STDOUT_BUFFER_BYTES = 16384

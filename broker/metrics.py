@@ -1,4 +1,4 @@
-"""What `/metrics` reports. Every label value is one of the server's own words or a tenant's name."""
+"""What `/metrics` reports. Every label value is a word of the server's own or a tenant's name."""
 
 import copy
 import functools

@@ -94,7 +94,9 @@ def _identity(name: str, table: dict[str, Any], operator: Identity) -> Identity:
         most = getattr(operator.ceilings, key)
         ceilings.append(number(key, kind, most))
         if ceilings[-1] > most:
-            raise TenantsError(f"{key} is above the server's --{key.replace('_', '-')} {most:.15g}.")
+            raise TenantsError(
+                f"{key} is above the server's --{key.replace('_', '-')} {most:.15g}."
+            )
     # The server's own figures depend on its machine, so one file must do for any.
     max_runs, max_sessions = (
         min(most := getattr(operator, key), number(key, kind, most))

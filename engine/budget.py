@@ -14,6 +14,7 @@ from typing import TypeVar
 from engine import memory, originals
 from engine.interrupts import INTERRUPTS
 from engine.link import Link
+from engine.output import SERVER_LOAD
 from toolcell._shared.limits import MB, Limits
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Budget:
             return float("inf"), ""
         if INTERRUPTS.requested:
             return 0, "timeout_s"
-        own_s = originals.monotonic() - self._started - self._link.waited_s
+        own_s = originals.monotonic() - self._started - self._link.waited_s - SERVER_LOAD.delay_s()
         return min(
             (self._limits.timeout_s - own_s, "timeout_s"),
             (self._limits.cpu_s + self._earlier_cpu_s - originals.process_time(), "cpu_s"),

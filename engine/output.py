@@ -154,7 +154,19 @@ class Streams(NamedTuple):
     buffer: _SharedBuffer  # Under `stdout`, unless the program has detached it.
 
 
+class _ServerLoad:
+    header = memoryview(bytes(STDOUT_HEADER_BYTES))
+
+    def delay_s(self) -> float:
+        """Return how long it has held up this run, as far as the broker has said."""
+        return self.header.cast("I")[1] / 1000
+
+
+SERVER_LOAD = _ServerLoad()
+
+
 def open_streams(memory: mmap.mmap) -> Streams:
+    SERVER_LOAD.header = memoryview(memory)[:STDOUT_HEADER_BYTES]
     buffer = _SharedBuffer(memory)
     stdout = _Stdout(buffer, "utf-8", write_through=True)
     vars(stdout)["write"] = buffer.text_writer()

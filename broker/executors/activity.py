@@ -28,7 +28,7 @@ class Activity:
         self._has_run = asyncio.Event()
 
     def begin(self, limit_bytes: int) -> None:
-        self.limit_bytes, self.is_ending = limit_bytes, False
+        self.limit_bytes, self.status, self.is_ending = limit_bytes, None, False
         self._rested_bytes, self._paused_s = self.own_bytes, 0
 
     @property

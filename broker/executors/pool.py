@@ -59,7 +59,7 @@ class Pool:
         self._alive = 0  # Starting, ready, leased or dying.
         self._starting = 0
         self._spares = SPARE_EXECUTORS  # How many are wanted.
-        self._short_at = 0.0
+        self._shrinking: asyncio.TimerHandle | None = None
         self._generation = 0  # An executor that was asked for in an earlier one is discarded.
         self._open = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -179,7 +179,9 @@ class Pool:
         if min(counts) <= 0:
             return 0
         kept = lease.kept and lease.kept.meter
-        return min(*counts, self.scheduler.places(lease.tenant, lease.limit_bytes, kept, first=first))
+        return min(
+            *counts, self.scheduler.places(lease.tenant, lease.limit_bytes, kept, first=first)
+        )
 
     def _next_lease(self) -> Lease | None:
         # A session's step does not wait behind runs for which there is no executor.
@@ -217,14 +219,12 @@ class Pool:
             max(idle, key=idle.__getitem__).ask_to_leave("idle")
 
     def _want_another_spare(self) -> None:
-        self._short_at = time.monotonic()
-        if self._spares == SPARE_EXECUTORS:
-            self._start_task(self._shrink_later())
         self._spares = min(self._spares + 1, _MAX_SPARES)
+        if self._shrinking:
+            self._shrinking.cancel()
+        self._shrinking = asyncio.get_running_loop().call_later(_SHRINK_AFTER_S, self._shrink)
 
-    async def _shrink_later(self) -> None:
-        while (left_s := self._short_at + _SHRINK_AFTER_S - time.monotonic()) > 0:
-            await asyncio.sleep(left_s)
+    def _shrink(self) -> None:
         self._spares = SPARE_EXECUTORS
         while len(self._ready) > self._spares:
             self._ready.pop().meter.kill()

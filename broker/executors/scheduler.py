@@ -179,7 +179,9 @@ class Scheduler:
         # With less, the next tick might find too little left for even one run to reach its limit.
         safe_bytes = self._run_bytes + _GROWTH_PER_TICK_BYTES * min(len(runs), turns.MAX_RUNNING)
         if room_bytes >= min(safe_bytes, self._reserved_bytes()):
-            self._turns.assign(turns.by_tenant(it for it in runs if it.wants_cpu), turns.MAX_RUNNING)
+            self._turns.assign(
+                turns.by_tenant(it for it in runs if it.wants_cpu), turns.MAX_RUNNING
+            )
             return
         ranked = turns.by_tenant(sorted(runs, key=lambda it: -it.own_bytes))
         needs = itertools.accumulate(it.reserved_bytes for it in ranked)

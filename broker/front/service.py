@@ -44,7 +44,9 @@ class Service:
         except AuthError as error:
             return peer.respond(error.status, f"{error}\n")
         if path == "/metrics":
-            self._pool.update_metrics({OPERATOR, *(it.tenant for it in self._auth.tenants.values())})
+            self._pool.update_metrics(
+                {OPERATOR, *(it.tenant for it in self._auth.tenants.values())}
+            )
             return peer.respond(HTTPStatus.OK, metrics.report(identity.tenant))
         if self._settings.max_connections - len(self._admitted) <= self._kept_from(identity.tenant):
             text = "--max-connections is reached, or the limit on descriptors.\n"

@@ -41,7 +41,9 @@ class Clock:
             return False
         meter, elapsed_s = self._activity.meter, self.wall_s() - self.waited_s()
         cpu_s = meter.cpu_s()
-        while (status := meter.status()) and status.state == b"R" and meter.cpu_s() == cpu_s:
+        while (status := meter.status()) and status.state == b"R":
+            if meter.cpu_s() != cpu_s:
+                break
             await asyncio.sleep(_POLL_S)
         return self._less_delay(elapsed_s) >= own_s
 

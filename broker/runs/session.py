@@ -39,8 +39,12 @@ class Session:
     def __init__(self, pool: Pool, client: Client, identity: Identity, limits: Limits) -> None:
         self.tenant = tenant = identity.tenant
         if len(pool.sessions) >= (most := pool.max_sessions):
-            raise _refusal(tenant, most, "The server has its limit of {} sessions (--max-sessions).")
-        if (most := identity.max_sessions) < pool.max_sessions and pool.count_sessions(tenant) >= most:
+            raise _refusal(
+                tenant, most, "The server has its limit of {} sessions (--max-sessions)."
+            )
+        if (most := identity.max_sessions) < pool.max_sessions and pool.count_sessions(
+            tenant
+        ) >= most:
             raise _refusal(tenant, most, "This tenant has its limit of {} sessions (max_sessions).")
         pool.sessions.add(self)
         self.id = os.urandom(8).hex()

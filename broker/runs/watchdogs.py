@@ -42,7 +42,9 @@ async def timeout(executor: Executor, limits: Limits, clock: Clock) -> RpcError:
             "tool_wait_s": limits.tool_wait_s - clock.waited_s(),
         }
         limit = min(left_s, key=left_s.__getitem__)
-        if left_s[limit] <= 0 and (limit != "timeout_s" or await clock.has_passed(limits.timeout_s)):
+        if left_s[limit] <= 0 and (
+            limit != "timeout_s" or await clock.has_passed(limits.timeout_s)
+        ):
             break
         await asyncio.sleep(max(left_s[limit], _SHORTEST_SLEEP_S))
     spent, advice = _TIMEOUT_TEXTS[limit]
@@ -61,7 +63,7 @@ async def memory(
             most_threads = status.threads
             executor.meter.lower_priority(_niceness_for(most_threads))
         await activity.until_it_runs()
-        status = activity.status
+        status = activity.status or executor.meter.status()
     # The main thread has ended. Others may live on, in memory that can no longer be read.
     return await cause_of_death(executor, scheduler)
 

@@ -138,7 +138,7 @@ class Pool:
                 max_queue = min(max_queue, _MAX_QUEUE_WHEN_LOW)
             if len(self._queue) > places + max_queue:
                 self._queue.refuse_one(lease)
-            elif places and not self._ready and not lease.kept:
+            elif places and not self._ready and len(self._queue) > 1:
                 self._want_another_spare()
             self._refill()
             with contextlib.suppress(TimeoutError):
@@ -178,7 +178,7 @@ class Pool:
             counts.append(self._settings.max_leases - len(self._leased))
         if min(counts) <= 0:
             return 0
-        kept = lease.kept and lease.kept.meter
+        kept = lease.kept.meter if lease.kept else None
         return min(
             *counts, self.scheduler.places(lease.tenant, lease.limit_bytes, kept, first=first)
         )

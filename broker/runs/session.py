@@ -110,8 +110,12 @@ class Session:
             executor.meter.reset()
             executor.meter.resume()
         else:
-            executor.meter.exited.add_done_callback(lambda _: self._end_step or self.check_frozen())
+            executor.meter.exited.add_done_callback(self._on_exit)
         self.executor = executor
+
+    def _on_exit(self, _: object) -> None:
+        if not self._end_step:
+            self.check_frozen()
 
     def freeze(self) -> None:
         assert self.executor

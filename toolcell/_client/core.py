@@ -116,7 +116,10 @@ class ClientCore:
         step: SessionStep | None = None,
     ) -> Iterator[ClientRun]:
         """Yield one attempt at a run, to be executed within the block."""
-        with self._nested_runs.running(pool, connection, start_task, prepared.owner) as start:
+        with (
+            pool.progress.attempt(),
+            self._nested_runs.running(pool, connection, start_task, prepared.owner) as start,
+        ):
             yield ClientRun(prepared, connection, start, self.settings, step)
 
     async def info(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.invoke import StartTask
-from toolcell._client.pool import MAX_CONNECTIONS, ConnectionPool
+from toolcell._client.pool import ConnectionPool
 from toolcell._errors import ToolcellError
 from toolcell._shared.protocol import Code
 
@@ -119,11 +119,13 @@ class NestedRuns:
         """Return `work()` on behalf of `outer`, unless it seems that it could never start."""
         self._waiting.append(outer)
         try:
-            max_runs = outer[-1].run.connection.info.limits.max_runs
+            run = outer[-1].run
+            max_runs = run.connection.info.limits.max_runs
+            places = min(max_runs, run.pool.max_connections)
             # While the loop for async tools is blocked, any other run may yet come to wait for it.
             held = self.requested if blocked_loops.get() else self._count_stuck()
-            if held >= min(max_runs, MAX_CONNECTIONS):
-                await self._wait_for_room(asyncio.create_task(probe()), max_runs)
+            if held >= places:
+                await self._wait_for_room(asyncio.create_task(probe()), places, max_runs)
             result = await work()
             self._deadlock_at = -math.inf
             return result
@@ -137,23 +139,23 @@ class NestedRuns:
             stuck |= {run for run in self._runs if run.async_calls}
         return len(stuck & self._runs)
 
-    async def _wait_for_room(self, probe: asyncio.Task[object], max_runs: int) -> None:
+    async def _wait_for_room(self, probe: asyncio.Task[object], places: int, max_runs: int) -> None:
         is_recent = time.monotonic() < self._deadlock_at + _AFTER_DEADLOCK_S
         timeout_s = _PROBE_TIMEOUT_S * (_SHORT_PROBE_SHARE if is_recent else 1)
         try:
             while not (await asyncio.wait([probe], timeout=timeout_s))[0]:
-                if self._count_stuck() >= min(max_runs, MAX_CONNECTIONS):
+                if self._count_stuck() >= places:
                     if not is_recent:
                         self._deadlock_at = time.monotonic()
-                    raise _deadlock(max_runs)
+                    raise _deadlock(places, max_runs)
             probe.result()
         finally:
             if probe.cancel():
                 await asyncio.gather(probe, return_exceptions=True)
 
 
-def _deadlock(max_runs: int) -> ToolcellError:
-    limit = f"--max-runs {max_runs}" if max_runs < MAX_CONNECTIONS else "--max-connections"
+def _deadlock(places: int, max_runs: int) -> ToolcellError:
+    limit = f"--max-runs {max_runs}" if max_runs == places else "--max-connections"
     return ToolcellError(
         f"a tool started this run, but the server is full ({limit}) of runs that are waiting for "
         "such tools. Start fewer runs at once, or give the tool a sandbox of its own",

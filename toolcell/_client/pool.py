@@ -7,24 +7,33 @@ Work is retried only when the server has said that it did not start it.
 import asyncio
 import collections
 import contextlib
+import os
 import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.endpoint import Address
+from toolcell._client.patience import Patience, Progress
 from toolcell._client.workers import in_thread
 from toolcell._errors import ToolcellError, TryAgainError, closed_error
 from toolcell._shared.protocol import Code
 
 T = TypeVar("T")
 
-MAX_CONNECTIONS = 256  # The default of --max-connections. Further callers wait.
+MAX_CONNECTIONS = 1024  # Half of the default of --max-connections. Further callers wait.
+_MAX_HANDSHAKES = 128  # A server drops the oldest when too many are under way.
 _IDLE_TIMEOUT_S = 10  # Idle connections but one are then closed, to free the server's slots.
 _FIRST_BACKOFF_S = 0.02
 _MAX_BACKOFF_S = 1
 # Using `random` itself would disturb a sequence that the user seeded.
 _jitter = random.SystemRandom()
+
+
+def _connections_that_fit() -> int:
+    """Leave half of the process's descriptors to the application."""
+    descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(MAX_CONNECTIONS, descriptors // 2) if descriptors > 0 else MAX_CONNECTIONS
 
 
 class ConnectionPool:
@@ -33,7 +42,10 @@ class ConnectionPool:
         self.closed = False
         self._address = address
         self._retry_s = retry_s
-        self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
+        self.progress = Progress()
+        self.max_connections = _connections_that_fit()
+        self._slots = asyncio.Semaphore(self.max_connections)
+        self._handshakes = asyncio.Semaphore(_MAX_HANDSHAKES)
         # `address` blocks a thread, so a burst of callers take turns instead of using one each.
         self._address_lock = asyncio.Lock()
         self._busy: set[SandboxConnection] = set()
@@ -49,12 +61,12 @@ class ConnectionPool:
         nested: bool = False,
         patient: bool = False,
     ) -> T:
-        """Return `work(connection)`. After a refusal, try new connections for `retry_s`.
+        """Return `work(connection)`. After a refusal, try new connections: see `Patience`.
 
         `nested` work is for a caller that has a connection, and so must not wait for a free one.
         `patient` work has been refused already.
         """
-        deadline = self.loop.time() + self._retry_s if patient else None
+        patience = self.patience(nested=nested) if patient else None
         backoff_s = _FIRST_BACKOFF_S
         needs_new = False
         async with contextlib.nullcontext() if nested else self._slots:
@@ -64,15 +76,18 @@ class ConnectionPool:
                 except ToolcellError as error:
                     # Only a refusal starts the retries, so an unreachable server fails at once.
                     # After a refusal it is retried too, since the server may be restarting.
-                    if deadline is None and isinstance(error, TryAgainError):
-                        deadline = self.loop.time() + self._retry_s
-                    if not error.retryable or deadline is None or self.loop.time() >= deadline:
+                    if patience is None and isinstance(error, TryAgainError):
+                        patience = self.patience(nested=nested)
+                    if not error.retryable or patience is None or patience.has_run_out():
                         raise
                     # A new connection may reach another replica. But if connections are what is
                     # being refused, use one of ours that has become idle.
                     needs_new = error.code not in (429, 503)
                 await asyncio.sleep(backoff_s * _jitter.uniform(0.5, 1))
                 backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+    def patience(self, *, nested: bool) -> Patience:
+        return Patience(self._retry_s, None if nested else self.progress)
 
     async def _attempt(
         self, work: Callable[[SandboxConnection], Awaitable[T]], needs_new: bool
@@ -119,9 +134,10 @@ class ConnectionPool:
         return None
 
     async def _open(self) -> SandboxConnection:
-        async with self._address_lock:
-            address = await in_thread(self._address)
-        connection = await SandboxConnection.open(address)
+        async with self._handshakes:
+            async with self._address_lock:
+                address = await in_thread(self._address)
+            connection = await SandboxConnection.open(address)
         if self.closed:
             connection.abort()
             raise closed_error()

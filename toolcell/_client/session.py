@@ -83,7 +83,7 @@ class SessionCore:
             async with self._turn():
                 if origin:
                     await self._rewind(job, origin, callbacks)
-                retries = Retries(self._core.settings.retry_s)
+                retries = Retries()
                 while True:
                     await self._do_housekeeping()
                     process = await self._live_process(callbacks, nested)
@@ -286,7 +286,7 @@ class SessionCore:
         return process
 
     async def _save(self, process: SessionProcess, callbacks: Options) -> bytes:
-        job, retries = self.jobs.save(callbacks), Retries(self._core.settings.retry_s)
+        job, retries = self.jobs.save(callbacks), Retries()
         while True:
             try:
                 result = await process.execute(job, "save", self._start_task)

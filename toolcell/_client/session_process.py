@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 from typing import Self
 
+from toolcell._client import nesting
 from toolcell._client.connection import SandboxConnection
 from toolcell._client.core import ClientCore
 from toolcell._client.invoke import StartTask
+from toolcell._client.patience import Patience
 from toolcell._client.pool import ConnectionPool
 from toolcell._client.request import PreparedRun
 from toolcell._errors import ToolcellError
@@ -111,17 +112,16 @@ class SessionProcess:
 class Retries:
     """For a job that the server has refused, because it is busy or the session must move."""
 
-    def __init__(self, retry_s: float) -> None:
-        self._retry_s = retry_s
-        self._deadline: float | None = None
+    def __init__(self) -> None:
+        self._patience: Patience | None = None
 
     async def pause_or_raise(self, error: BaseException, process: SessionProcess) -> None:
         if not (isinstance(error, ToolcellError) and error.retryable):
             raise error
-        is_first = self._deadline is None
-        self._deadline = self._deadline or time.monotonic() + self._retry_s
-        if is_first and (process.lost or process.connection.session_ending):
-            return
-        if time.monotonic() >= self._deadline:
+        if self._patience is None:
+            self._patience = process.pool.patience(nested=bool(nesting.callers(process.pool)))
+            if process.lost or process.connection.session_ending:
+                return
+        if self._patience.has_run_out():
             raise error
         await asyncio.sleep(_RETRY_PAUSE_S)

@@ -92,8 +92,8 @@ class Client:
     def send(self, **message):
         self.socket.send(json.dumps(message))
 
-    def receive(self):
-        return json.loads(self.socket.recv(PATIENCE_S))
+    def receive(self, timeout_s=PATIENCE_S):
+        return json.loads(self.socket.recv(timeout_s))
 
     def start(self, code, **params):
         """Send `execute` and return its id."""

@@ -11,24 +11,25 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from broker import capacity, settings
+from tests.broker.crowd import in_cgroup
 from tests.harness import TOKEN, Server, patched, until
 
-GB = 2**30
+MB, GB = 2**20, 2**30
 SERVICE = "system.slice/toolcell.service"
 CGROUPS = {
-    "a service's memory": (f"0::/{SERVICE}", {f"{SERVICE}/memory.max": GB}, 12),
+    "a service's memory": (f"0::/{SERVICE}", {f"{SERVICE}/memory.max": GB}, 128),
     "its slice's memory": (
         f"0::/{SERVICE}",
         {f"{SERVICE}/memory.max": "max", "system.slice/memory.max": GB // 2},
-        6,
+        64,
     ),
     "version 1": (
         f"4:memory:/{SERVICE}\n1:cpu,cpuacct:/",
         {f"memory/{SERVICE}/memory.limit_in_bytes": GB, "memory/memory.limit_in_bytes": 2**63},
-        12,
+        128,
     ),
-    "a container's pids": ("0::/", {"pids.max": 128, "memory.max": GB}, 3),
-    "a container on version 1": ("8:pids:/docker/4f2a", {"pids/pids.max": 128}, 3),
+    "a container's pids": ("0::/", {"pids.max": 128, "memory.max": GB}, 26),
+    "a container on version 1": ("8:pids:/docker/4f2a", {"pids/pids.max": 128}, 26),
 }
 
 
@@ -39,17 +40,41 @@ def listening(server):
 @pytest.mark.parametrize("case", CGROUPS)
 def test_max_runs_follows_the_cgroups_limits(tmp_path, case):
     membership, files, runs = CGROUPS[case]
-    for name, content in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    launcher = patched(f"""
-from pathlib import Path
-from broker import capacity
-capacity._CGROUP_ROOT = Path({str(tmp_path)!r})
-capacity._CGROUP_MEMBERSHIP = capacity._CGROUP_ROOT / "membership"
-""")
-    with Server("--memory-mb", 60, "--workspace-mb", 4, launcher=launcher) as server:
+    with Server(launcher=in_cgroup(tmp_path, membership, files)) as server:
         assert listening(server)["max_runs"] == runs
+
+
+V2_STAT = (
+    f"anon 1\nfile {GB}\nshmem 1\ninactive_file {MB}\nactive_file {2 * MB}\nslab_reclaimable {MB}"
+)
+V1_STAT = f"cache {GB}\ninactive_file 1\ntotal_inactive_file {MB}\ntotal_active_file {2 * MB}"
+USAGE = {
+    "version 2": ("0::/", {"memory.max": GB, "memory.current": GB, "memory.stat": V2_STAT}, 4),
+    "a fuller parent": (
+        "0::/a/b",
+        {"a/b/memory.max": GB // 2, "a/memory.max": GB, "a/memory.current": GB - 9 * MB},
+        9,
+    ),
+    "version 1": (
+        "4:memory:/",
+        {
+            "memory/memory.limit_in_bytes": GB,
+            "memory/memory.usage_in_bytes": GB,
+            "memory/memory.stat": V1_STAT,
+            "memory/memory.kmem.usage_in_bytes": GB // 8 + 10 * MB,
+        },
+        13,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", USAGE)
+def test_free_memory_includes_caches_and_a_full_server_still_runs_one_program(tmp_path, case):
+    membership, files, free_mb = USAGE[case]
+    launcher = in_cgroup(tmp_path, membership, files)
+    with Server(launcher=launcher) as server, server.connect() as client:
+        assert server.metric("toolcell_free_memory_bytes") == free_mb * MB
+        assert client.value("sum(range(10**7)) > 0")
 
 
 @pytest.mark.parametrize(
@@ -83,12 +108,12 @@ def test_limit_on_state_follows_the_other_limits(flags, state_mb):
     ],
 )
 def test_runs_and_sessions_share_what_fits(monkeypatch, fitting, max_runs, max_sessions, expected):
-    monkeypatch.setattr(capacity, "runs_that_fit", lambda _: fitting)
-    assert capacity.share(GB, max_runs, max_sessions) == expected
+    monkeypatch.setattr(capacity, "runs_that_fit", lambda: fitting)
+    assert capacity.share(max_runs, max_sessions) == expected
 
 
 def test_sessions_by_default_leave_room_for_a_run_and_the_rest_wait():
-    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda _: 3")
+    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda: 3")
     with Server(launcher=launcher) as server, contextlib.ExitStack() as stack:
         first, second, third = (stack.enter_context(server.session()) for _ in range(3))
         running, waiting = (stack.enter_context(server.connect()) for _ in range(2))
@@ -105,7 +130,7 @@ def test_sessions_by_default_leave_room_for_a_run_and_the_rest_wait():
 
 @pytest.mark.parametrize(("max_queue", "cause"), [(0, "--max-queue"), (1, "idle sessions")])
 def test_run_that_idle_sessions_leave_no_room_for_counts_as_queued(max_queue, cause):
-    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda _: 3")
+    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda: 3")
     flags = ("--max-queue", max_queue, "--queue-timeout-s", 1)
     with Server(*flags, launcher=launcher) as server, contextlib.ExitStack() as stack:
         first, second = (stack.enter_context(server.session()) for _ in range(2))

@@ -62,7 +62,7 @@ def test_documented_production_command_serves_in_namespaces_mode(monkeypatch):
     with reserved_name() as name:
         engine("run", f"--name={name}", *APPARMOR, *shlex.split(line)[2:])
         container = Container(name)
-        assert container.event("listening")["max_runs"] == 5
+        assert container.event("listening")["max_runs"] > 200
         assert container.event("isolation_chosen")["isolation"] == "namespaces"
         assert container.is_healthy()
         with container.connect() as client:
@@ -143,10 +143,10 @@ def test_orphans_are_reaped():
 
 def test_max_runs_follows_the_pid_limit():
     with serving("--memory=4g", "--pids-limit=128") as container:
-        assert container.event("listening")["max_runs"] == 3
+        assert container.event("listening")["max_runs"] == 26
 
 
-@pytest.mark.parametrize(("memory", "runs"), [("512m", 1), ("2g", 2), ("4g", 5)])
+@pytest.mark.parametrize(("memory", "runs"), [("512m", 64), ("2g", 256)])
 def test_max_runs_follows_the_memory_limit(memory, runs):
     with serving(f"--memory={memory}") as container:
         assert container.event("listening")["max_runs"] == runs

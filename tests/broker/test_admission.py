@@ -1,0 +1,146 @@
+"""Runs are admitted by what they use. tests/deploy/check_memory.py has a real cap on memory."""
+
+import pytest
+
+from tests.broker.crowd import WAIT, Crowd, allocate, in_cgroup, was_told_that_the_server_is_full
+from tests.broker.tenants import TOKENS, write_tenants
+from tests.harness import Server, is_frozen, patched, session_alive, until
+
+# Room for two runs at their limit, beside 100 MB of headroom.
+LIMITS = ("--memory-mb", 300, "--workspace-mb", 20)
+SPIN = "while True: pass"
+
+
+def server_with_1000_mb(mode, *flags):
+    """What its executors hold beyond a new one's size is taken from its free memory."""
+    launcher = patched("""
+import contextlib, psutil
+from broker import machine
+
+def free_bytes(self):
+    used = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            used += max(0, process.memory_info().rss - 30 * 2**20)
+    return 1000 * 2**20 - used
+
+machine.memory_bytes = lambda: 1000 * 2**20
+machine.Machine.free_bytes = free_bytes
+""")
+    return Server("--isolation", mode, *LIMITS, *flags, launcher=launcher)
+
+
+def test_runs_that_wait_and_idle_sessions_keep_nobody_out(mode):
+    with server_with_1000_mb(mode, "--max-queue", 1) as server, Crowd(server.url) as crowd:
+        crowd.park_runs(10, f"{WAIT}; 1")
+        crowd.park_sessions(10)
+        assert crowd.connect().value("2") == 2
+        assert [response["result"]["value"] for response in crowd.wake()] == [1] * 10
+        assert [session.value("x") for session in crowd.sessions] == [1] * 10
+
+
+def test_runs_that_compute_have_their_limits_reserved(mode):
+    with server_with_1000_mb(mode) as server, Crowd(server.url) as crowd:
+        first, second, third, small = (crowd.connect() for _ in range(4))
+        for client in first, second:
+            client.start(SPIN)
+        until(lambda: server.metric("toolcell_runs_in_flight") == 2)
+        assert small.value("1", limits={"memory_mb": 64}) == 1
+        third.start("3")
+        until(lambda: server.metric("toolcell_runs_queued") == 1)
+        first.send(method="cancel")
+        assert third.finish()["result"]["value"] == 3
+
+
+def test_max_runs_that_is_set_counts_waiting_runs_and_reserves_nothing(mode):
+    with server_with_1000_mb(mode, "--max-runs", 5) as server, Crowd(server.url) as crowd:
+        crowd.park_runs(1, WAIT)
+        for _ in range(5):
+            crowd.connect().start(SPIN)
+        until(lambda: server.metric("toolcell_runs_in_flight") == 5)
+        until(lambda: server.metric("toolcell_runs_queued") == 1)
+
+
+def test_runs_that_wake_together_take_turns_and_all_finish(mode):
+    with server_with_1000_mb(mode) as server, Crowd(server.url) as crowd:
+        crowd.park_runs(12, f"{WAIT}; {allocate(200)}; len(held)")
+        assert [response.get("result", {}).get("value") for response in crowd.wake()] == [200] * 12
+
+
+def test_runs_that_cannot_all_fit_are_told_that_the_server_was_full(mode):
+    with server_with_1000_mb(mode) as server, Crowd(server.url) as crowd:
+        crowd.park_runs(8, f"{WAIT}; {allocate(250)}; {WAIT}; len(held)")
+        responses = [response for response in crowd.wake() if response] + crowd.wake()
+        stopped = [response for response in responses if "result" not in response]
+        assert len(responses) == 8 and 4 <= len(stopped) <= 6
+        assert all(map(was_told_that_the_server_is_full, stopped)), stopped
+        counter = 'toolcell_runs_total{outcome="server_full"}'
+        until(lambda: server.metric(counter) == len(stopped))
+
+
+def test_tenant_that_holds_the_most_gives_way(mode, tmp_path):
+    with (
+        server_with_1000_mb(mode, "--tenants", write_tenants(tmp_path)) as server,
+        Crowd(server.url, TOKENS["a"]) as holders,
+        server.connect(token=TOKENS["b"]) as other,
+    ):
+        holders.park_runs(4, f"{allocate(220)}; {WAIT}; 1")
+        slowly = "import time\nheld = [time.sleep(0.002) or b'x' * 2**20 for _ in range(250)]"
+        assert other.value(f"{slowly}; len(held)") == 250
+        stopped = [response for response in holders.wake() if "result" not in response]
+        assert stopped and all(map(was_told_that_the_server_is_full, stopped))
+
+
+def test_largest_idle_session_is_asked_to_leave_while_it_can_still_save(mode):
+    with server_with_1000_mb(mode) as server, Crowd(server.url) as crowd:
+        crowd.park_sessions(1)
+        crowd.park_sessions(1, allocate(260))
+        crowd.park_runs(3, f"{allocate(210)}; {WAIT}")
+        _, large = crowd.sessions
+        assert large.receive()["params"] == {"reason": "idle"}
+        assert session_alive(large.execute("len(held)"))
+        assert all("result" in response for response in crowd.wake())
+
+
+def test_run_that_wakes_by_its_own_timer_is_held_to_its_limit(jailed):
+    code = f"import time; time.sleep(0.3); {allocate(200)}; time.sleep(600)"
+    assert jailed.error(code, limits={"memory_mb": 64})["code"] == -32003
+
+
+def test_crowd_that_computes_takes_turns_and_none_is_left_out(mode):
+    launcher = patched("from broker.executors import turns; turns.MAX_RUNNING = 1")
+    with Server("--isolation", mode, launcher=launcher) as server, Crowd(server.url) as crowd:
+        clients = [crowd.connect() for _ in range(3)]
+        held = [server.hold(client, after=SPIN) for client in clients]
+        for client, (call, _) in zip(clients, held, strict=True):
+            client.send(id=call["id"], result=None)
+        for _, process in held * 2:
+            until(lambda process=process: is_frozen(process))
+            until(lambda process=process: not is_frozen(process))
+        assert crowd.connect().value("import time; time.sleep(0.1); 1") == 1
+
+
+@pytest.mark.parametrize(("kills", "is_full"), [(1, True), (0, False)])
+def test_kill_by_the_kernel_is_told_from_any_other(tmp_path, kills, is_full):
+    launcher = in_cgroup(tmp_path, "0::/", {"memory.events": "oom 7\noom_kill 7"})
+    with Server(launcher=launcher) as server, server.connect() as client:
+        _, process = server.hold(client)
+        (tmp_path / "memory.events").write_text(f"oom 9\noom_kill {7 + kills}\noom_group_kill 0\n")
+        process.kill()
+        response = client.receive()
+        assert response["error"]["code"] == -32004
+        assert was_told_that_the_server_is_full(response) == is_full
+
+
+def test_pool_grows_with_demand_and_shrinks_after_it():
+    launcher = patched("from broker.executors import pool; pool._SHRINK_AFTER_S = 2")
+    with Server("--max-runs", 64, launcher=launcher) as server, Crowd(server.url) as crowd:
+        clients = [crowd.connect() for _ in range(24)]
+        (zygote := server.zygote()).suspend()
+        for client in clients:
+            client.start("1")
+        until(lambda: server.metric("toolcell_runs_queued") >= 20)
+        zygote.resume()
+        assert all("result" in client.finish() for client in clients)
+        assert len(server.executors()) > 8
+        until(lambda: server.metric("toolcell_executors_ready") == len(server.executors()) == 4)

@@ -51,7 +51,8 @@ class Activity:
             return True
         used_s = self._measure()
         is_runnable = bool(self.status and self.status.state in b"RD")
-        self.wants_cpu = is_runnable or used_s >= _HUNGRY_S
+        has_threads = bool(self.status and self.status.threads > 1)  # Whose states we do not read.
+        self.wants_cpu = is_runnable or (has_threads and used_s >= _HUNGRY_S)
         if not (is_busy := is_runnable or used_s >= _BUSY_S):
             self._rested_bytes = self.own_bytes
         return is_busy

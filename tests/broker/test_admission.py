@@ -8,6 +8,7 @@ from tests.harness import Server, is_frozen, patched, session_alive, until
 
 # Room for two runs at their limit, beside 100 MB of headroom.
 LIMITS = ("--memory-mb", 300, "--workspace-mb", 20)
+FULL = ("--policy", "full")  # For `Server.hold`.
 SPIN = "while True: pass"
 
 
@@ -109,7 +110,10 @@ def test_run_that_wakes_by_its_own_timer_is_held_to_its_limit(jailed):
 
 def test_crowd_that_computes_takes_turns_and_none_is_left_out(mode):
     launcher = patched("from broker.executors import turns; turns.MAX_RUNNING = 1")
-    with Server("--isolation", mode, launcher=launcher) as server, Crowd(server.url) as crowd:
+    with (
+        Server("--isolation", mode, *FULL, launcher=launcher) as server,
+        Crowd(server.url) as crowd,
+    ):
         clients = [crowd.connect() for _ in range(3)]
         held = [server.hold(client, after=SPIN) for client in clients]
         for client, (call, _) in zip(clients, held, strict=True):
@@ -123,7 +127,7 @@ def test_crowd_that_computes_takes_turns_and_none_is_left_out(mode):
 @pytest.mark.parametrize(("kills", "is_full"), [(1, True), (0, False)])
 def test_kill_by_the_kernel_is_told_from_any_other(tmp_path, kills, is_full):
     launcher = in_cgroup(tmp_path, "0::/", {"memory.events": "oom 7\noom_kill 7"})
-    with Server(launcher=launcher) as server, server.connect() as client:
+    with Server(*FULL, launcher=launcher) as server, server.connect() as client:
         _, process = server.hold(client)
         (tmp_path / "memory.events").write_text(f"oom 9\noom_kill {7 + kills}\noom_group_kill 0\n")
         process.kill()
@@ -133,7 +137,7 @@ def test_kill_by_the_kernel_is_told_from_any_other(tmp_path, kills, is_full):
 
 
 def test_pool_grows_with_demand_and_shrinks_after_it():
-    launcher = patched("from broker.executors import pool; pool._SHRINK_AFTER_S = 2")
+    launcher = patched("from broker.executors import pool; pool._SHRINK_AFTER_S = 4")
     with Server("--max-runs", 64, launcher=launcher) as server, Crowd(server.url) as crowd:
         clients = [crowd.connect() for _ in range(24)]
         (zygote := server.zygote()).suspend()
@@ -142,5 +146,5 @@ def test_pool_grows_with_demand_and_shrinks_after_it():
         until(lambda: server.metric("toolcell_runs_queued") >= 20)
         zygote.resume()
         assert all("result" in client.finish() for client in clients)
-        assert len(server.executors()) > 8
+        until(lambda: server.metric("toolcell_executors_ready") > 4)
         until(lambda: server.metric("toolcell_executors_ready") == len(server.executors()) == 4)

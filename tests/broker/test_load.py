@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.broker.crowd import Crowd
-from tests.harness import Server, SessionClient, patched, session_alive
+from tests.harness import Server, SessionClient, patched, session_alive, until
 
 ON_ONE_CORE = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
 WORK = """
@@ -17,7 +17,7 @@ def work():
 """
 PROGRAMS = {
     "main thread": "work()",
-    "another thread": "import asyncio; await asyncio.to_thread(work)",
+    "another thread": "from concurrent.futures import *; ThreadPoolExecutor().submit(work).result()",
 }
 
 
@@ -46,20 +46,26 @@ def test_crowd_leaves_a_step_the_time_to_save_and_excuses_no_sleep(crowded):
     with Crowd(crowded.url) as crowd, concurrent.futures.ThreadPoolExecutor() as threads:
         session = crowd.connect(SessionClient)
         session.result(WORK)
-        for _ in range(10):
-            crowd.connect().start("while True: pass")
+        spinners = [crowd.connect() for _ in range(12)]
+        for client in spinners:
+            client.start("while True: pass")
+        until(lambda: crowded.metric("toolcell_runs_computing") == 12)
         limits = {"timeout_s": 0.5}
         sleeper = threads.submit(
             crowd.connect().error, "import time; time.sleep(60)", limits=limits
         )
         session.start("work(); x = 1", limits=limits, chunks=True, keep_state=True)
         deliver = session.receive()
-        assert deliver["params"]["state"], deliver
+        assert deliver.get("params", {}).get("state"), deliver
         assert session.resume(deliver)["result"]["usage"]["wall_ms"] > 500
-        # What the last step waited is no credit for this one, which still has time to give way.
-        response = session.execute("time.sleep(1.5)", limits=limits)
+        response = session.execute("while True: pass", limits={"timeout_s": 0.1})
         assert response["error"]["data"]["limit"] == "timeout_s" and session_alive(response)
         assert sleeper.result()["data"]["limit"] == "timeout_s"
+        for client in spinners:
+            client.send(method="cancel")
+            client.finish()
+        # What earlier steps waited is no credit for this one.
+        assert session.error("time.sleep(1.5)", limits=limits)["data"]["limit"] == "timeout_s"
 
 
 def test_program_gains_no_time_by_crowding_itself(jailed):

@@ -86,7 +86,7 @@ from broker.executors import turns
 turns.MAX_RUNNING = 2
 capacity.busy_runs_that_fit = lambda: 2
 """)
-    flags = ("--isolation", mode, "--tenants", write_tenants(tmp_path))
+    flags = ("--isolation", mode, "--tenants", write_tenants(tmp_path), "--policy", "full")
     with (
         Server(*flags, launcher=launcher) as server,
         Crowd(server.url, A) as flood,
@@ -135,7 +135,7 @@ def test_log_and_metrics_name_the_tenant_and_each_sees_only_its_own(mode, tmp_pa
 def test_sighup_adds_changes_and_revokes(mode, tmp_path):
     file = write_tenants(tmp_path, c=None)
     with (
-        Server("--isolation", mode, "--tenants", file) as server,
+        Server("--isolation", mode, "--tenants", file, "--policy", "full") as server,
         server.connect(token=A) as running,
         server.session(token=A) as session,
         server.connect(token=B) as kept,
@@ -151,7 +151,7 @@ def test_sighup_adds_changes_and_revokes(mode, tmp_path):
         error = running.receive()["error"]
         assert error["code"] == -32011 and "revoked" in error["message"]
         for client in running, session:
-            with pytest.raises(ConnectionClosed, match="1008.*revoked"):
+            with pytest.raises(ConnectionClosed, match=r"1008.*revoked"):
                 client.receive()
         until(lambda: is_gone(process) and is_gone(frozen))
         assert (status_of(server, A), status_of(server, C)) == (401, 101)

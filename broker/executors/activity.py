@@ -9,6 +9,7 @@ from broker.executors.meter import Meter, Status
 # Of CPU time between two looks.
 _BUSY_S = 0.001
 _HUNGRY_S = 0.005
+_COUNT_PERIOD_S = 0.005  # For each thread, so that counting takes a small share of the broker.
 
 
 class Activity:
@@ -17,19 +18,18 @@ class Activity:
         self.meter, self.tenant = meter, tenant
         self.limit_bytes = 0  # What its run may come to hold, files included.
         self.status: Status | None = None  # At the last look that found that it had run.
-        self.wants_cpu = False
+        self.wants_cpu = self.is_paused = False
         self.is_ending = False  # Its run has a verdict, and must not be kept waiting.
         self.was_stopped = False  # Because the server was out of memory.
         self.turn_ticks = 0
         self._shared_bytes = shared_bytes
         self._rested_bytes = 0
-        self._cpu_s = self._paused_s = self._ran_at = 0.0
-        self._paused_at: float | None = None
+        self._cpu_s = self._ran_at = self._counted_at = 0.0
         self._has_run = asyncio.Event()
 
     def begin(self, limit_bytes: int) -> None:
         self.limit_bytes, self.status, self.is_ending = limit_bytes, None, False
-        self._rested_bytes, self._paused_s = self.own_bytes, 0
+        self._rested_bytes = self.own_bytes
 
     @property
     def own_bytes(self) -> int:
@@ -63,6 +63,10 @@ class Activity:
         if used_s or (self.wants_cpu and not self.is_paused):
             self.status = self.meter.status()
             self.note_run()
+            threads = self.status.threads if self.status else 1
+            if threads > 1 and self._ran_at > self._counted_at + threads * _COUNT_PERIOD_S:
+                self._counted_at = self._ran_at
+                self.meter.count_cpu_waits()  # Before they end.
         return used_s
 
     def note_run(self) -> None:
@@ -79,19 +83,12 @@ class Activity:
             async with asyncio.timeout(timeout_s):
                 await self._has_run.wait()
 
-    @property
-    def is_paused(self) -> bool:
-        return self._paused_at is not None
-
-    def paused_s(self) -> float:
-        return self._paused_s + (time.monotonic() - self._paused_at if self._paused_at else 0)
-
     def pause(self) -> None:
         if not self.is_paused:
-            self._paused_at, self.wants_cpu = time.monotonic(), True
+            self.is_paused = self.wants_cpu = True
             self.meter.pause()
 
     def resume(self) -> None:
         if self.is_paused:
-            self._paused_s, self._paused_at = self.paused_s(), None
+            self.is_paused = False
             self.meter.resume()

@@ -10,6 +10,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jail import libc
@@ -40,7 +41,8 @@ class Meter:
         self._cpu_baseline_s = 0.0
         self._earlier_peak_bytes = self._peak_bytes = self._seen_bytes = 0
         self._pauses = 0
-        self._earlier_cpu_waits_ns: dict[str, int] = {}
+        self._delay_s = self._paused_at = 0.0
+        self._cpu_waits_ns: dict[str, int] = {}  # By thread.
         self.held_bytes = 0  # At the last `status`.
 
     def attach(self, pidfd: int) -> None:
@@ -67,12 +69,15 @@ class Meter:
 
     def pause(self) -> None:
         """Stop every thread until there has been a `resume` for each `pause`."""
+        if not self._pauses:
+            self._paused_at = time.monotonic()
         self._pauses += 1
         self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
         self._pauses -= 1
         if not self._pauses:
+            self._delay_s += time.monotonic() - self._paused_at
             self._signal(signal.SIGCONT)
 
     def kill(self) -> None:
@@ -87,9 +92,10 @@ class Meter:
         self._cpu_baseline_s += self.cpu_s()
 
     def reset(self) -> None:
-        """Count CPU time, waits for a CPU and the peak of memory from now on."""
+        """Count CPU time, delays and the peak of memory from now on."""
         self.reset_cpu()
-        self._earlier_cpu_waits_ns = self._cpu_waits_ns()
+        self.count_cpu_waits()
+        self._delay_s, self._paused_at = 0, time.monotonic()
         self._earlier_peak_bytes, self._seen_bytes = self._peak_bytes, 0
 
     def peak_since_reset(self, lifetime_peak_bytes: int) -> int:
@@ -107,22 +113,33 @@ class Meter:
         except OSError:
             return 0
 
-    def cpu_wait_s(self) -> float:
-        """Return the longest that any one thread has waited for a CPU since `reset`.
+    def delay_s(self) -> float:
+        """Return the time since `reset` that it was paused, or was counted as wanting a CPU."""
+        paused_now_s = time.monotonic() - self._paused_at if self._pauses else 0
+        return self._delay_s + paused_now_s
+
+    def count_cpu_waits(self) -> None:
+        """Add the longest that any one thread has waited for a CPU since the last count.
 
         The kernel counts a wait once it is over, and forgets those of a thread that has ended.
         """
-        earlier = self._earlier_cpu_waits_ns
-        waits = [ns - earlier.get(thread, 0) for thread, ns in self._cpu_waits_ns().items()]
-        return max([0, *waits]) / 1e9
+        earlier = self._cpu_waits_ns
+        self._cpu_waits_ns = {
+            thread: int(text.split()[1]) for thread, text in self._read_threads("schedstat")
+        }
+        waits_ns = [ns - earlier.get(thread, 0) for thread, ns in self._cpu_waits_ns.items()]
+        self._delay_s += max([0, *waits_ns]) / 1e9
 
-    def _cpu_waits_ns(self) -> dict[str, int]:
-        waits = {}
+    def is_runnable(self) -> bool:
+        """Whether any thread has a CPU or waits for one. The state follows the thread's name."""
+        stats = self._read_threads("stat")
+        return any(text.rpartition(b") ")[2].startswith(b"R") for _, text in stats)
+
+    def _read_threads(self, name: str) -> Iterator[tuple[str, bytes]]:
         for thread in self._threads():
-            path = f"/proc/{self.pid}/task/{thread}/schedstat"
+            path = f"/proc/{self.pid}/task/{thread}/{name}"
             with contextlib.suppress(OSError), open(path, "rb", 0) as file:
-                waits[thread] = int(file.read(100).split()[1])
-        return waits
+                yield thread, file.read(1024)
 
     def _threads(self) -> list[str]:
         try:

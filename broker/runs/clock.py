@@ -17,7 +17,7 @@ class Clock:
     def __init__(self, activity: Activity, shared_buffer: int) -> None:
         self._activity, self._shared_buffer = activity, shared_buffer
         self._started = self._changed = time.monotonic()
-        self._waited_s = self._cpu_wait_s = self._read_at_cpu_s = 0.0
+        self._waited_s = self._counted_at_cpu_s = 0.0
         self._waiting = False
         self._shared_delay_ms = 0
 
@@ -41,7 +41,7 @@ class Clock:
             return False
         meter, elapsed_s = self._activity.meter, self.wall_s() - self.waited_s()
         cpu_s = meter.cpu_s()
-        while (status := meter.status()) and status.state == b"R":
+        while meter.is_runnable():
             if meter.cpu_s() != cpu_s:
                 break
             await asyncio.sleep(_POLL_S)
@@ -49,12 +49,12 @@ class Clock:
 
     def _less_delay(self, elapsed_s: float) -> float:
         meter, status = self._activity.meter, self._activity.status
-        if (cpu_s := meter.cpu_s()) != self._read_at_cpu_s:
-            self._read_at_cpu_s = cpu_s
-            self._cpu_wait_s = max(self._cpu_wait_s, meter.cpu_wait_s())
+        if (cpu_s := meter.cpu_s()) != self._counted_at_cpu_s:
+            self._counted_at_cpu_s = cpu_s
+            meter.count_cpu_waits()
         # Threads that keep each other waiting gain nothing by it.
         least_s = min(elapsed_s, cpu_s / min(status.threads if status else CORES, CORES))
-        own_s = max(elapsed_s - self._cpu_wait_s - self._activity.paused_s(), least_s)
+        own_s = max(elapsed_s - meter.delay_s(), least_s)
         self.share_delay(elapsed_s - own_s)
         return own_s
 

@@ -5,7 +5,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tests.broker.crowd import WAIT, Crowd
 from tests.broker.tenants import TOKENS, reload, sha256, write_tenants
-from tests.harness import TOKEN, Server, is_frozen, is_gone, patched, refusal, until
+from tests.harness import TOKEN, Server, is_gone, patched, refusal, until
 
 A, B, C = TOKENS.values()
 SPIN = "while True: pass"
@@ -92,17 +92,19 @@ capacity.busy_runs_that_fit = lambda: 2
         Crowd(server.url, A) as flood,
         server.connect(token=B) as other,
     ):
-        flood.park_runs(6, f"{WAIT}\n{SPIN}")
-        for client, call in flood.waiting.items():
+        held = {(client := flood.connect()): server.hold(client, after=SPIN) for _ in range(12)}
+        for client, (call, _) in held.items():
             client.send(id=call["id"], result=None)
-        until(lambda: server.metric("toolcell_runs_computing") == 6)
+        until(lambda: server.metric("toolcell_runs_computing") == 12)
         flood.connect().start("1")
         until(lambda: queued(server, "a") == 1)
-        call, process = server.hold(other, after=SPIN, limits={"cpu_s": 0.5})
-        other.send(id=call["id"], result=None)
-        while not is_gone(process):
-            assert not is_frozen(process)
-        assert other.finish()["error"]["data"]["limit"] == "cpu_s"
+
+        def flood_cpu_s():
+            return sum(sum(process.cpu_times()[:2]) for _, process in held.values())
+
+        before_s = flood_cpu_s()
+        assert other.error(SPIN, limits={"cpu_s": 0.5})["data"]["limit"] == "cpu_s"
+        assert flood_cpu_s() - before_s < 3  # By runs, and not by tenants, it would get 6 s.
 
 
 def test_tenant_cannot_take_every_connection(tmp_path):

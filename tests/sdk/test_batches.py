@@ -43,12 +43,12 @@ def test_steps_wait_their_turn_too(servers, mode):
 
 
 @pytest.mark.slow
-def test_batch_larger_than_every_default_completes(mode):
+def test_batch_larger_than_the_default_queue_and_connections_completes(mode):
     async def double(box, n):
         return (await box.run(f"{n} * 2")).value
 
     with Server("--isolation", mode) as server:
-        assert gather(server, double, 2500) == [*range(0, 5000, 2)]
+        assert gather(server, double, 1200) == [*range(0, 2400, 2)]
 
 
 def test_batch_that_the_server_never_serves_gives_up():

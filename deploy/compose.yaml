@@ -16,7 +16,7 @@ services:
       TOOLCELL_DRAIN_S: "25"
     stop_grace_period: 30s # The drain, and time to answer the runs that outlast it.
     restart: unless-stopped
-    mem_limit: 4g # The server works out --max-runs from this.
+    mem_limit: 4g # The server admits runs by what is left of this.
     read_only: true
     tmpfs:
       - /tmp

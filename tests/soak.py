@@ -1,8 +1,10 @@
-"""Mixed runs and sessions over many connections, against one server. `scripts/soak` runs it."""
+"""Three tenants' mixed runs and sessions, against one server. `scripts/soak` runs it."""
 
 import collections
 import concurrent.futures
+import itertools
 import os
+import pathlib
 import random
 import socket
 import tempfile
@@ -11,6 +13,7 @@ import time
 import click
 import psutil
 
+from tests.broker.tenants import TOKENS, reload, write_tenants
 from tests.harness import MODES, PATIENCE_S, Server, SessionClient, session_alive, until
 
 MAX_GROWTH_MB = 5
@@ -111,31 +114,31 @@ WEIGHTS = {kind: weight for kind, (weight, *_) in KINDS.items()}
 WEIGHTS |= dict.fromkeys(STORIES, 3) | {"session expired": 2}
 
 
-def send_all(server, numbers, expiring):
+def send_all(server, token, numbers, expiring):
     """Return how many of each kind were sent, and how many runs and steps that made."""
     kinds = {n: random.Random(n).choices([*WEIGHTS], [*WEIGHTS.values()])[0] for n in numbers}
-    client, count = server.connect(), 0
+    client, count = server.connect(token=token), 0
     for n, kind in kinds.items():
         if kind in KINDS:
-            client = send_run(server, client, kind, n)
+            client = send_run(server, token, client, kind, n)
         elif kind == "session expired":
-            expiring.append(start_session(server, n))
+            expiring.append(start_session(server, token, n))
         else:
-            with start_session(server, n) as session:
+            with start_session(server, token, n) as session:
                 count += STORIES[kind](session, n)
     with client:
         assert "result" in client.ask("info"), "a response came twice"
     return collections.Counter(kinds.values()), len(kinds) + count
 
 
-def start_session(server, n):
-    session = Session(server.url)
+def start_session(server, token, n):
+    session = Session(server.url, token)
     first = session.result("open('f', 'w').write('x'); n", inputs={"n": n})
     assert (first["value"], first["session_alive"]) == (n, True), first
     return session
 
 
-def send_run(server, client, kind, n):
+def send_run(server, token, client, kind, n):
     """Return the client for the next run. Each prints its number, so a stray response shows."""
     _, code, limits, expected = KINDS[kind]
     id = client.start(f"print(n)\n{code}", inputs={"n": n}, limits=limits)
@@ -144,7 +147,7 @@ def send_run(server, client, kind, n):
     if kind == "disconnected":
         client.socket.socket.shutdown(socket.SHUT_RDWR)
         client.__exit__()
-        return server.connect()
+        return server.connect(token=token)
     if kind == "cancelled":
         client.send(method="cancel")
     response = client.finish(ECHO)
@@ -159,7 +162,7 @@ def at_rest(server, scratch):
     def waiting_only():
         workspaces = [name for top in os.scandir(scratch) for name in os.listdir(top)]
         ready = server.metric("toolcell_executors_ready")
-        return ready == len(server.executors()) >= max(len(workspaces), 1)
+        return 4 >= ready == len(server.executors()) >= max(len(workspaces), 1)
 
     until(lambda: not server.metric("toolcell_connections") + server.metric("toolcell_sessions"))
     time.sleep(0.5)  # For the pool to refill.
@@ -175,12 +178,13 @@ def at_rest(server, scratch):
 
 
 def soak(mode, runs, connections, rounds=10, launcher=()):
-    """Return what the server held at rest after each round, and how many runs of each kind."""
-    seen, sent, samples = collections.Counter(), 0, []
+    """Return what the server held at rest after each round, and the counts by kind and tenant."""
+    seen, sent, samples = collections.Counter(), collections.Counter(), []
     room = 2 * connections + runs // rounds // 20  # With those that wait to expire.
     flags = ("--isolation", mode, "--policy", "full", "--session-idle-s", 1)
     flags += ("--max-sessions", room, "--max-connections", 2 * room)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as settings:
+        flags += ("--tenants", write_tenants(pathlib.Path(settings), c="max_runs = 2"))
         os.chmod(scratch, 0o777)
         with (
             Server(*flags, env={"TMPDIR": scratch}, launcher=launcher) as server,
@@ -190,12 +194,20 @@ def soak(mode, runs, connections, rounds=10, launcher=()):
                 numbers = range(turn, runs, rounds)
                 shares = [numbers[first::connections] for first in range(connections)]
                 expiring = []
-                for sender in [threads.submit(send_all, server, it, expiring) for it in shares]:
+                senders = {
+                    threads.submit(send_all, server, TOKENS[tenant], share, expiring): tenant
+                    for share, tenant in zip(shares, itertools.cycle(TOKENS))
+                }
+                assert reload(server)["connections_closed"] == 0
+                for sender, tenant in senders.items():
                     kinds, count = sender.result()
-                    seen, sent = seen + kinds, sent + count
+                    seen += kinds
+                    sent[tenant] += count
                 await_expiry(server, expiring)
                 samples.append(at_rest(server, scratch))
-            assert server.metric("toolcell_run_seconds_count") == sent and seen.total() == runs
+            assert server.metric("toolcell_run_seconds_count") == sent.total()
+            logged = collections.Counter(it["tenant"] for it in server.events("run_finished"))
+            assert logged == sent and seen.total() == runs
             expired = server.metric('toolcell_sessions_ended_total{reason="idle"}')
             assert expired >= seen["session expired"]  # One that leaves after a notice counts too.
             sessions = sum(count for kind, count in seen.items() if kind not in KINDS)
@@ -207,7 +219,7 @@ def soak(mode, runs, connections, rounds=10, launcher=()):
         samples
     )
     assert all(last[name] <= first[name] for name in ("descriptors", "processes")), samples
-    return samples, seen
+    return samples, seen, sent
 
 
 @click.command()
@@ -218,8 +230,10 @@ def main(runs, connections, modes):
     """Fail unless every run gets its one right response and the server's size stays flat."""
     for mode in modes:
         started = time.monotonic()
-        samples, seen = soak(mode, runs, connections)
-        print(f"{mode}: {runs} runs right in {time.monotonic() - started:.0f} s: {dict(seen)}")
+        samples, seen, sent = soak(mode, runs, connections)
+        took_s = time.monotonic() - started
+        print(f"{mode}: {sent.total()} runs and steps right in {took_s:.0f} s: {dict(sent)}")
+        print(f"  {dict(seen)}")
         for name in samples[0]:
             print(f"  {name:12}", *(sample[name] for sample in samples))
 

@@ -40,7 +40,7 @@ spec:
               cpu: "1"
               memory: 4Gi
             limits:
-              memory: 4Gi # The server works out --max-runs from this.
+              memory: 4Gi # The server admits runs by what is left of this.
           startupProbe:
             httpGet:
               path: /healthz

@@ -123,7 +123,7 @@ def test_run_that_outlasts_the_drain_is_told_so(number, drain_s):
 @pytest.mark.slow
 def test_short_soak(mode):
     short_notice = patched("from broker.runs import session; session._MIN_NOTICE_S = 2")
-    _, seen = soak.soak(mode, runs=300, connections=16, rounds=2, launcher=short_notice)
+    _, seen, _ = soak.soak(mode, runs=300, connections=16, rounds=2, launcher=short_notice)
     assert seen.keys() == soak.WEIGHTS.keys()
 
 

@@ -10,7 +10,7 @@ from tests.broker.crowd import WAIT, Crowd, allocate, was_told_that_the_server_i
 from tests.deploy.engine import LOCKED_DOWN, for_namespaces, serving
 from tests.harness import MODES, session_alive
 
-CAP = ("--memory=4g", "--memory-swap=4g", "--ulimit=nofile=8192:8192", "--pids-limit=4096")
+CAP = ("--memory=4g", "--memory-swap=4g", "--ulimit=nofile=8192", "--ulimit=nproc=4096")
 KERNEL_KILLS = """
 import glob, re
 files = glob.glob("/sys/fs/cgroup/memory.events") + glob.glob("/sys/fs/cgroup/*/memory.oom_control")

@@ -29,7 +29,7 @@ class Activity:
 
     def begin(self, limit_bytes: int) -> None:
         self.limit_bytes, self.status, self.is_ending = limit_bytes, None, False
-        self._rested_bytes = self.own_bytes
+        self._rested_bytes, self._ran_at = self.own_bytes, time.monotonic()
 
     @property
     def own_bytes(self) -> int:

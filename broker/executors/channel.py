@@ -20,10 +20,6 @@ class Channel:
         self._can_read = self._can_write = True
         self._error: Exception | None = None
 
-    @property
-    def transport(self) -> "Channel":
-        return self
-
     def is_closing(self) -> bool:
         """Whether the socket is known to have ended, so that what is written is dropped."""
         return not self._can_write

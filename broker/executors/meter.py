@@ -40,7 +40,7 @@ class Meter:
         self._pidfd = self._status_fd = -1
         self._cpu_baseline_s = 0.0
         self._earlier_peak_bytes = self._peak_bytes = self._seen_bytes = 0
-        self._pauses = 0
+        self._pauses, self._was_killed = 0, False
         self._delay_s = self._paused_at = 0.0
         self._cpu_waits_ns: dict[str, int] = {}  # By thread.
         self.held_bytes = 0  # At the last `status`.
@@ -81,7 +81,9 @@ class Meter:
             self._signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        if not self._was_killed:
+            self._signal(signal.SIGKILL)
+            self._was_killed = self._pidfd >= 0
 
     async def wait_for_exit(self, timeout_s: float) -> Exited | None:
         """Return None if it has not exited by then, or its exit status is lost."""

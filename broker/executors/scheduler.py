@@ -24,7 +24,7 @@ from toolcell._shared.limits import MAX_COUNT, MB
 
 _TICK_S = 0.02
 _TURN_TICKS = 5
-_LOOKS_PER_TICK = 64  # At waiting runs, in rotation. All are looked at when memory has fallen.
+_LOOKS_PER_TICK = 16  # At waiting runs, in rotation. All are looked at when memory has fallen.
 _NOTABLE_BYTES = 16 * MB
 _GROWTH_PER_TICK_BYTES = 64 * MB  # About as much as one core can fill.
 _HEADROOM_TICKS = 4

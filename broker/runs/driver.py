@@ -54,7 +54,7 @@ class RelayDriver:
         self.relay = relay
         self.clock = Clock(activity, executor.stdout_buffer)
         self.drained = asyncio.Event()  # Set if the socket ends before the run does.
-        self.job_was_never_read = executor.channel.transport.is_closing()  # It was never sent.
+        self.job_was_never_read = executor.channel.is_closing()  # It was never sent.
         self._log_fields, self._client, self._executor = log_fields, client, executor
         self._output, self._end_run = output, end_run
         self._scheduler, self._activity = scheduler, activity

@@ -34,7 +34,7 @@ from toolcell._shared.protocol import Code, Stream
 from zygote.messages import Exited
 
 _WATCHDOG_DELAY_S = 0.01  # Less than any watchdog's period. A run that ends sooner needs none.
-_QUIET_S = 3  # A run that waits has its workspace looked at only so often.
+_QUIET_S = 10  # A run that waits has its workspace looked at only so often.
 _LOG_DELAY_S = 0.001  # A client on this machine may need our core to read its response.
 _TERMINATE_S = 0.1  # How long a program that timed out has to say which line it was on.
 _INTERRUPT_S = 1.0  # How long a session's step has to give way.
@@ -189,8 +189,9 @@ class Run:
         limits, spawner, scheduler = self._request.limits, self._pool.spawner, self._pool.scheduler
 
         async def rest(period_s: float) -> None:
-            await asyncio.sleep(period_s)
-            if not activity.has_run_within(2 * period_s):
+            if activity.has_run_within(2 * period_s):
+                await asyncio.sleep(period_s)
+            else:
                 await activity.until_it_runs(_QUIET_S)
 
         yield lambda: watchdogs.eof(executor, driver.drained, scheduler)

@@ -26,7 +26,7 @@ from toolcell._shared.protocol import Code, EndingReason, SessionStep
 
 _POLL_S = 0.02
 _QUIET_S = 1  # A process that has not run for so long is looked at only so often.
-_LONGEST_REST_S = 5  # And then less and less often, unless it must soon leave.
+_LONGEST_REST_S = 10  # And then less and less often, unless it must soon leave.
 _MAX_FROZEN_CPU_S = 0.5  # A system call that is under way goes on after SIGSTOP.
 # A client that is asked to leave has --session-idle-s to begin its save, within these bounds.
 _MIN_NOTICE_S = 5
@@ -215,15 +215,16 @@ class Session:
 
     async def _rest(self, period_s: float) -> None:
         """Sleep between two polls. Many quiet sessions must cost the broker little."""
-        await asyncio.sleep(period_s)
         quiet_s = time.monotonic() - self._active_at
-        if self._activity and self._end_step:
-            if not self._activity.has_run_within(_QUIET_S):  # The step is waiting.
-                await self._activity.until_it_runs(_LONGEST_REST_S)
-        elif quiet_s > _QUIET_S:
+        if self._end_step and self._activity and not self._activity.has_run_within(_QUIET_S):
+            await self._activity.until_it_runs(_LONGEST_REST_S)  # The step is waiting.
+        elif self._end_step or quiet_s < _QUIET_S:
+            await asyncio.sleep(period_s)
+        else:
             left_s = 0 if self.ending else self._pool.session_idle_s - quiet_s
+            rest_s = max(_QUIET_S, min(2 * quiet_s, left_s, _LONGEST_REST_S))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(_QUIET_S, min(quiet_s, left_s, _LONGEST_REST_S))):
+                async with asyncio.timeout(rest_s):
                     await self._stepping.wait()
 
 

@@ -23,8 +23,9 @@ from broker.settings import Settings
 from toolcell._shared.limits import MAX_COUNT, MB
 
 _TICK_S = 0.02
+_SLOW_TICKS = 3  # So many times longer while a crowd waits, none computes and memory is ample.
 _TURN_TICKS = 5
-_LOOKS_PER_TICK = 16  # At waiting runs, in rotation. All are looked at when memory has fallen.
+_LOOKS_PER_TICK = 32  # At waiting runs, in rotation. All are looked at when memory has fallen.
 _NOTABLE_BYTES = 16 * MB
 _GROWTH_PER_TICK_BYTES = 64 * MB  # About as much as one core can fill.
 _HEADROOM_TICKS = 4
@@ -53,14 +54,14 @@ class Scheduler:
         self._turns = turns.Turns()
         self._free_bytes = self._free_at_last_sweep = self.machine.free_bytes()
         self._timer: asyncio.TimerHandle | None = None
+        self._ticks = 0  # For how many the timer is set.
         self._stopped: Activity | None = None
         self._stopped_at = self._evicted_at = -math.inf
         metrics.RUNS_COMPUTING.set_function(lambda: len(self._busy))
         metrics.FREE_MEMORY.set_function(self.machine.free_bytes)
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self._set_timer(0)
         self.machine.close()
 
     @property
@@ -100,6 +101,7 @@ class Scheduler:
             del self._waiting[activity]
             self._busy[activity] = None
             activity.wants_cpu = True
+            self._watch()
             if not activity.is_ending:
                 self._turns.ask(activity)
 
@@ -131,14 +133,19 @@ class Scheduler:
 
     def _watch(self) -> None:
         """Start the timer, which stops when there is nothing to watch."""
-        if not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
-            if self._activities or self.is_low:
-                self._free_bytes = self.machine.free_bytes()
+        if not self._timer and (self._activities or self.is_low):
+            self._free_bytes = self.machine.free_bytes()
+        if not self._timer or self._ticks > 1:
+            self._set_timer(1)
+
+    def _set_timer(self, ticks: int) -> None:
+        if self._timer:
+            self._timer.cancel()
+        loop, self._ticks = asyncio.get_running_loop(), ticks
+        self._timer = loop.call_later(ticks * _TICK_S, self._tick) if ticks else None
 
     def _tick(self) -> None:
-        # First, so that a fault below cannot leave runs unwatched.
-        self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+        self._set_timer(1)  # First, so that a fault below cannot leave runs unwatched.
         self._free_bytes = self.machine.free_bytes()
         self._look()
         is_short = self._free_bytes < 2 * self._headroom_bytes and len(self._activities) > 1
@@ -148,9 +155,13 @@ class Scheduler:
         if self.is_low and self._busy and len(self._activities) > 1 and not self._is_stopping():
             self._stop_largest_grower()
         self._assign_turns()
-        if not (self._on_tick() or self._busy or self._waiting or is_short):
-            self._timer.cancel()
-            self._timer = None
+        if self._on_tick() or self._busy or is_short:
+            return
+        is_ample = self._free_bytes > _SLOW_TICKS * self._headroom_bytes
+        if not self._waiting:
+            self._set_timer(0)
+        elif len(self._waiting) > _LOOKS_PER_TICK and is_ample:
+            self._set_timer(_SLOW_TICKS)
 
     def _look(self) -> None:
         has_fallen = self._free_bytes < self._free_at_last_sweep - _NOTABLE_BYTES

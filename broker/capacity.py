@@ -1,5 +1,6 @@
 """How many runs, sessions and connections fit the limits that the machine sets on this process."""
 
+import math
 import resource
 
 from broker import cgroups, machine
@@ -45,6 +46,11 @@ def runs_that_fit() -> int:
 def busy_runs_that_fit() -> int:
     """As many as could have thread pools at once. Memory is measured, and not counted here."""
     return max(1, _spare_tasks() // _TASKS_PER_BUSY_RUN)
+
+
+def left_for_others(held: int) -> int:
+    """How many connections or executors a tenant that holds so many must leave free."""
+    return math.ceil(held / 7)
 
 
 def connections_that_fit(max_runs: int) -> int:

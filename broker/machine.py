@@ -5,6 +5,7 @@ These totals count all that runs hold, with their files in a tmpfs and the kerne
 
 import os
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ _V2_CACHES = re.compile(rb"\n(?:(?:in)?active_file|slab_reclaimable) (\d+)")
 # Version 1 does not say how much of the kernel's memory is cache, as that of file names is. Past
 # this share of the limit it is taken for cache, or a server that had run for long would seem full.
 _V1_KERNEL_SHARE = 8
+_CLAIM_S = 3  # From the kernel's kill of an executor until we know of it, at most.
 
 
 def memory_bytes() -> int:
@@ -51,7 +53,8 @@ class Machine:
             if (folder / name).exists()
         ]
         self._oom_counter = counters[0] if counters else (self._proc, "vmstat")
-        self._explained_kills = self._read(*self._oom_counter, _OOM_KILLS)
+        self._explained_kills = self._counted_kills = self._read(*self._oom_counter, _OOM_KILLS)
+        self._counted_at = time.monotonic()
         self.free_bytes()
 
     def close(self) -> None:
@@ -73,6 +76,14 @@ class Machine:
                 used -= max(0, kernel - limit // _V1_KERNEL_SHARE)
             free = min(free, limit - used)
         return free
+
+    def forget_old_kills(self) -> None:
+        """Call this while runs are in flight. A kill that none of them claims was not theirs."""
+        if (age_s := time.monotonic() - self._counted_at) > _CLAIM_S:
+            kills = self._read(*self._oom_counter, _OOM_KILLS)
+            old_kills = kills if age_s > 2 * _CLAIM_S else self._counted_kills
+            self._explained_kills = max(self._explained_kills, old_kills)
+            self._counted_kills, self._counted_at = kills, time.monotonic()
 
     def explain_kill(self) -> bool:
         """Whether the kernel has killed a process for memory that no earlier call has claimed."""

@@ -132,6 +132,14 @@ class Meter:
         waits_ns = [ns - earlier.get(thread, 0) for thread, ns in self._cpu_waits_ns.items()]
         self._delay_s += max([0, *waits_ns]) / 1e9
 
+    def written_bytes(self) -> int:
+        """Return what it has passed to `write` in its life, or zero if the kernel does not say."""
+        try:
+            with open(f"/proc/{self.pid}/io", "rb", 0) as file:
+                return int(file.read(1024).partition(b"wchar:")[2].split()[0])
+        except OSError:
+            return 0
+
     def is_runnable(self) -> bool:
         """Whether any thread has a CPU or waits for one. The state follows the thread's name."""
         stats = self._read_threads("stat")

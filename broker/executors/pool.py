@@ -12,7 +12,7 @@ from collections.abc import Coroutine, Iterable, Iterator
 from typing import Protocol
 
 from broker import metrics
-from broker.capacity import SPARE_EXECUTORS
+from broker.capacity import SPARE_EXECUTORS, left_for_others
 from broker.executors.handle import Executor
 from broker.executors.queue import Lease, Queue
 from broker.executors.scheduler import Scheduler
@@ -34,9 +34,13 @@ _MAX_QUEUE_WHEN_LOW = 64  # Each holds its request in the broker's memory.
 
 class LiveSession(Protocol):
     tenant: str
+    ending: EndingReason | None
 
     @property
-    def idle_bytes(self) -> int: ...
+    def is_idle(self) -> bool: ...
+
+    @property
+    def own_bytes(self) -> int: ...
 
     def ask_to_leave(self, reason: EndingReason) -> None: ...
 
@@ -104,7 +108,7 @@ class Pool:
     def why_waiting(self, lease: Lease) -> str:
         if self.failure:
             return self.failure
-        if self._running.total() >= self._settings.max_runs:
+        if self._running.total() >= self._settings.max_runs and not self._settings.reserves_memory:
             return "the server is busy with --max-runs others"
         if self._running[lease.tenant] >= lease.identity.max_runs:
             return f"tenant {lease.tenant} has its {lease.identity.max_runs} runs (max_runs)"
@@ -151,9 +155,11 @@ class Pool:
         self._queue.remove(lease)
 
     def hurry(self, lease: Lease) -> None:
-        """Grant a lease for an executor that is kept, whatever the queue and the limits."""
+        """Let a session that must leave begin its save, whatever the queue and the limits."""
         if lease.kept and not lease.settled.is_set():
             self._grant(lease, lease.kept)
+        if lease.activity:
+            lease.activity.is_leaving = True
 
     def release(self, executor: Executor) -> None:
         executor.meter.kill()
@@ -172,7 +178,7 @@ class Pool:
         """Return how many like this one could start now, if executors were ready."""
         counts = [
             self._settings.max_runs - self._running.total(),
-            lease.identity.max_runs - self._running[lease.tenant],
+            self._quota_left(lease),
         ]
         if not lease.kept:  # Idle sessions hold some.
             counts.append(self._settings.max_leases - len(self._leased))
@@ -183,12 +189,19 @@ class Pool:
             *counts, self.scheduler.places(lease.tenant, lease.limit_bytes, kept, first=first)
         )
 
+    def _quota_left(self, lease: Lease) -> int:
+        left = lease.identity.max_runs - self._running[lease.tenant]
+        if lease.kept or not (self._settings.tenants and self._settings.reserves_memory):
+            return left
+        kept_free = left_for_others(self.scheduler.executors[lease.tenant])
+        return min(left, self._settings.max_leases - len(self._leased) - kept_free)
+
     def _next_lease(self) -> Lease | None:
         # A session's step does not wait behind runs for which there is no executor.
         has_spare = self._ready and len(self._leased) < self._settings.max_leases
         first = True
         for lease in self._queue.heads(only_steps=not has_spare):
-            if self._running[lease.tenant] < lease.identity.max_runs:
+            if self._quota_left(lease) > 0:
                 if self._places(lease, first=first):
                     return lease
                 first = False  # Or small runs would keep a large one waiting for ever.
@@ -212,11 +225,13 @@ class Pool:
         lease.activity = self.scheduler.begin(executor.meter, lease.tenant, lease.limit_bytes)
         self._queue.remove(lease)
 
-    def _evict(self, worthwhile_bytes: int) -> None:
-        """Have the largest idle session saved while there is room for that, if it would help."""
-        idle = {session: size for session in self.sessions if (size := session.idle_bytes)}
-        if sum(idle.values()) >= worthwhile_bytes:
-            max(idle, key=idle.__getitem__).ask_to_leave("idle")
+    def _evict(self, worthwhile_bytes: int, room_bytes: int) -> None:
+        """Ask the largest idle session to leave whose save, about its own size, has room."""
+        room_bytes -= sum(it.own_bytes for it in self.sessions if it.ending)
+        idle = {it: it.own_bytes for it in self.sessions if it.is_idle}
+        fitting = [session for session, size in idle.items() if size < room_bytes]
+        if fitting and sum(idle.values()) >= worthwhile_bytes:
+            max(fitting, key=idle.__getitem__).ask_to_leave("idle")
 
     def _want_another_spare(self) -> None:
         self._spares = min(self._spares + 1, _MAX_SPARES)

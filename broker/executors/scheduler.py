@@ -28,7 +28,7 @@ _TURN_TICKS = 5
 _LOOKS_PER_TICK = 32  # At waiting runs, in rotation. All are looked at when memory has fallen.
 _NOTABLE_BYTES = 16 * MB
 _GROWTH_PER_TICK_BYTES = 64 * MB  # About as much as one core can fill.
-_HEADROOM_TICKS = 4
+_MAX_HEADROOM_BYTES = 512 * MB
 _HEADROOM_SHARE = 10
 _EVICTION_PERIOD_S = 0.25
 _EXIT_S = 1  # How long others are held back while a stopped run gives up its memory.
@@ -36,18 +36,17 @@ _EXIT_S = 1  # How long others are held back while a stopped run gives up its me
 
 class Scheduler:
     def __init__(
-        self, settings: Settings, on_tick: Callable[[], bool], evict: Callable[[int], None]
+        self, settings: Settings, on_tick: Callable[[], bool], evict: Callable[[int, int], None]
     ) -> None:
-        """`on_tick` starts what fits, and says if more wait. `evict` sheds an idle session."""
+        """`on_tick` starts what fits, and says if more wait. `evict` is `Pool._evict`."""
         self.machine = machine.Machine()
         self.shared_bytes = 0  # See `Activity`.
         self._on_tick, self._evict = on_tick, evict
         self._reserves, self._max_busy = settings.reserves_memory, capacity.busy_runs_that_fit()
-        self._run_bytes = (settings.limits.memory_mb + settings.workspace_mb) * MB
-        self._headroom_bytes = min(
-            machine.memory_bytes() // _HEADROOM_SHARE,
-            _GROWTH_PER_TICK_BYTES * _HEADROOM_TICKS * machine.CORES,
-        )
+        self._workspace_bytes = settings.workspace_mb * MB
+        self._run_bytes = settings.limits.memory_mb * MB + self._workspace_bytes
+        self._headroom_bytes = min(machine.memory_bytes() // _HEADROOM_SHARE, _MAX_HEADROOM_BYTES)
+        self.executors = collections.Counter[str]()  # By tenant.
         self._activities: dict[Meter, Activity] = {}  # With those of idle sessions.
         self._busy: dict[Activity, None] = {}  # The next to have a turn comes first.
         self._waiting: dict[Activity, None] = {}  # The next to be looked at comes first.
@@ -75,23 +74,32 @@ class Scheduler:
     def places(self, tenant: str, limit_bytes: int, kept: Meter | None, *, first: bool) -> int:
         """Return how many such runs could start now. Only the `first` in line gets free room."""
         self._watch()
-        is_alone = len(self._activities) == (kept in self._activities)
-        if self._free_bytes < self._headroom_bytes // 2:
-            return is_alone
+        if self._free_bytes < self._headroom_bytes // 2 and self._is_ours(beside=kept):
+            return 0
         if not self._reserves:
             return MAX_COUNT
-        spare_bytes = self._free_bytes - self._headroom_bytes - self._reserved_bytes()
+        room_bytes = self._free_bytes - self._headroom_bytes
+        spare_bytes = room_bytes - self._reserved_bytes()
         fitting = min(spare_bytes // limit_bytes, self._max_busy - len(self._busy))
         if first and fitting > 0:
             return fitting
-        return all(it.tenant != tenant for it in self._busy)  # Each tenant is sure of one.
+        if any(it.tenant == tenant for it in self._busy):
+            return 0
+        # Each tenant is sure of one, unless its waiting runs suggest that it would not fit.
+        waiting_bytes = sum(it.own_bytes for it in self._waiting if it.tenant == tenant)
+        return room_bytes >= limit_bytes or waiting_bytes <= max(room_bytes, 0)
 
     def begin(self, meter: Meter, tenant: str, limit_bytes: int) -> Activity:
         """Watch a run or a step until `finish`. Its executor counts until `forget`."""
         if not (activity := self._activities.get(meter)):
-            activity = self._activities[meter] = Activity(meter, tenant, self.shared_bytes)
+            activity = self._activities[meter] = Activity(
+                meter, tenant, self.shared_bytes, self._workspace_bytes
+            )
+            self.executors[tenant] += 1
+        self._drop(activity)
         activity.begin(limit_bytes)
         self._busy[activity] = None
+        self.machine.forget_old_kills()
         self._watch()
         return activity
 
@@ -115,12 +123,18 @@ class Scheduler:
         self._turns.leave(activity)
 
     def finish(self, activity: Activity) -> None:
+        activity.leases -= 1
+        if not activity.leases:  # A session's next step can begin before the last has tidied up.
+            self._drop(activity)
+
+    def _drop(self, activity: Activity) -> None:
         self._busy.pop(activity, None)
         self._waiting.pop(activity, None)
         self._turns.leave(activity)
 
     def forget(self, meter: Meter) -> None:
-        self._activities.pop(meter, None)
+        if activity := self._activities.pop(meter, None):
+            self.executors[activity.tenant] -= 1
 
     def was_killed_for_memory(self, meter: Meter) -> bool:
         """Whether we stopped a dead executor for that, or the kernel got there first."""
@@ -147,21 +161,30 @@ class Scheduler:
     def _tick(self) -> None:
         self._set_timer(1)  # First, so that a fault below cannot leave runs unwatched.
         self._free_bytes = self.machine.free_bytes()
+        self.machine.forget_old_kills()
         self._look()
-        is_short = self._free_bytes < 2 * self._headroom_bytes and len(self._activities) > 1
-        if is_short and time.monotonic() > self._evicted_at + _EVICTION_PERIOD_S:
-            self._evicted_at = time.monotonic()
-            self._evict(self._headroom_bytes // 2)
         if self.is_low and self._busy and len(self._activities) > 1 and not self._is_stopping():
             self._stop_largest_grower()
         self._assign_turns()
-        if self._on_tick() or self._busy or is_short:
+        if self._on_tick() or self._busy:
+            self._make_room()
             return
         is_ample = self._free_bytes > _SLOW_TICKS * self._headroom_bytes
         if not self._waiting:
             self._set_timer(0)
         elif len(self._waiting) > _LOOKS_PER_TICK and is_ample:
             self._set_timer(_SLOW_TICKS)
+
+    def _make_room(self) -> None:
+        is_short = self._free_bytes < 2 * self._headroom_bytes
+        if is_short and time.monotonic() > self._evicted_at + _EVICTION_PERIOD_S:
+            self._evicted_at, half = time.monotonic(), self._headroom_bytes // 2
+            self._evict(half, self._free_bytes - half)
+
+    def _is_ours(self, beside: Meter | None = None) -> bool:
+        """Whether executors hold enough to be the cause of a shortage, and not other processes."""
+        others = (it for it in self._activities.values() if it.meter is not beside)
+        return sum(it.total_bytes() for it in others) >= self._headroom_bytes // 2
 
     def _look(self) -> None:
         has_fallen = self._free_bytes < self._free_at_last_sweep - _NOTABLE_BYTES
@@ -190,9 +213,8 @@ class Scheduler:
         # With less, the next tick might find too little left for even one run to reach its limit.
         safe_bytes = self._run_bytes + _GROWTH_PER_TICK_BYTES * min(len(runs), turns.MAX_RUNNING)
         if room_bytes >= min(safe_bytes, self._reserved_bytes()):
-            self._turns.assign(
-                turns.by_tenant(it for it in runs if it.wants_cpu), turns.MAX_RUNNING
-            )
+            places = max(1, min(turns.MAX_RUNNING, room_bytes // _GROWTH_PER_TICK_BYTES))
+            self._turns.assign(turns.by_tenant(it for it in runs if it.wants_cpu), places)
             return
         ranked = turns.by_tenant(sorted(runs, key=lambda it: -it.own_bytes))
         needs = itertools.accumulate(it.reserved_bytes for it in ranked)
@@ -205,18 +227,19 @@ class Scheduler:
 
     def _stop_largest_grower(self) -> None:
         """Choose among the runs and sessions of the tenant that holds the most."""
-        living = [it for it in self._activities.values() if not it.was_stopped]
+        sizes = {it: it.total_bytes() for it in self._activities.values() if not it.was_stopped}
         held = collections.Counter[str]()
-        for activity in living:
-            held[activity.tenant] += activity.own_bytes
+        for activity, size in sizes.items():
+            held[activity.tenant] += size
 
-        def blame(it: Activity) -> tuple[int, int, int, bool]:
-            grown = max(0, it.grown_bytes // _NOTABLE_BYTES) if it in self._busy else 0
-            is_running = it in self._busy and not it.is_paused  # It may be writing files.
-            return held[it.tenant], grown, it.own_bytes // _NOTABLE_BYTES, is_running
+        def blame(it: Activity) -> tuple[int, int, int]:
+            grown = it.grown_bytes if it in self._busy and not it.is_leaving else 0
+            return held[it.tenant], max(0, grown // _NOTABLE_BYTES), sizes[it]
 
-        victim = max(living, key=blame, default=None)
-        if victim and (blame(victim)[1] or self._free_bytes < self._headroom_bytes // 2):
+        if not (victim := max(sizes, key=blame, default=None)):
+            return
+        has_grown = blame(victim)[1] > 0
+        if (has_grown or self._free_bytes < self._headroom_bytes // 2) and self._is_ours():
             log.warning("memory_low", tenant=victim.tenant, free_mb=self._free_bytes // MB)
             victim.was_stopped = True
             victim.meter.kill()

@@ -1,12 +1,11 @@
 """Decides which HTTP requests become connections, and knows every open one."""
 
 import asyncio
-import math
 from http import HTTPStatus
 
 from websockets.http11 import Request, Response
 
-from broker import logs, metrics, tenants
+from broker import capacity, logs, metrics, tenants
 from broker.executors.pool import Pool
 from broker.front.auth import Authenticator, AuthError
 from broker.front.connection import Connection
@@ -16,7 +15,6 @@ from broker.protocol import Info
 from broker.settings import Settings
 
 _MAX_UNSENT_MESSAGES = 8
-_HELD_PER_FREE_CONNECTION = 7
 _MAX_JSON_BYTES_PER_BYTE = 6  # A control character in the output becomes \u0000.
 
 
@@ -60,7 +58,7 @@ class Service:
         if not self._auth.tenants:
             return 0
         held = sum(identity.tenant == tenant for _, identity in self._admitted.values())
-        return math.ceil(held / _HELD_PER_FREE_CONNECTION)
+        return capacity.left_for_others(held)
 
     async def serve(self, peer: Peer) -> None:
         if peer not in self._admitted:

@@ -65,11 +65,12 @@ class Session:
         log.info("session_started", session_id=self.id, tenant=tenant)
 
     @property
-    def idle_bytes(self) -> int:
-        """What it would free by leaving, if it could be asked to."""
-        if not self.executor or self._has_request or self.ending:
-            return 0
-        return max(0, self.executor.meter.held_bytes - self._pool.scheduler.shared_bytes)
+    def is_idle(self) -> bool:
+        return bool(self.executor and not self._has_request and not self.ending)
+
+    @property
+    def own_bytes(self) -> int:
+        return self._activity.own_bytes if self._activity else 0
 
     def note_request(self, step: SessionStep) -> None:
         """A session is not idle until `note_response`, even while its step is in the queue."""

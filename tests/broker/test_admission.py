@@ -4,7 +4,8 @@ import pytest
 
 from tests.broker.crowd import WAIT, Crowd, allocate, in_cgroup, was_told_that_the_server_is_full
 from tests.broker.tenants import TOKENS, write_tenants
-from tests.harness import Server, is_frozen, patched, session_alive, until
+from tests.harness import TOKEN, Server, is_frozen, patched, until
+from toolcell import Sandbox
 
 # Room for two runs at their limit, beside 100 MB of headroom.
 LIMITS = ("--memory-mb", 300, "--workspace-mb", 20)
@@ -12,17 +13,18 @@ FULL = ("--policy", "full")  # For `Server.hold`.
 SPIN = "while True: pass"
 
 
-def server_with_1000_mb(mode, *flags):
-    """What its executors hold beyond a new one's size is taken from its free memory."""
-    launcher = patched("""
-import contextlib, psutil
+def server_with_1000_mb(mode, *flags, taken_mb=0):
+    """It counts what executors hold beyond a new one's size, and the file at their descriptor 9."""
+    launcher = patched(f"""
+import contextlib, glob, os, psutil
 from broker import machine
 
 def free_bytes(self):
-    used = 0
+    used = {taken_mb} * 2**20
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             used += max(0, process.memory_info().rss - 30 * 2**20)
+            used += sum(os.stat(it).st_size for it in glob.glob(f"/proc/{{process.pid}}/fd/9"))
     return 1000 * 2**20 - used
 
 machine.memory_bytes = lambda: 1000 * 2**20
@@ -85,22 +87,72 @@ def test_tenant_that_holds_the_most_gives_way(mode, tmp_path):
         Crowd(server.url, TOKENS["a"]) as holders,
         server.connect(token=TOKENS["b"]) as other,
     ):
-        holders.park_runs(4, f"{allocate(220)}; {WAIT}; 1")
+        holders.park_runs(4, f"{WAIT}; {allocate(220)}; {WAIT}; 1")
+        assert holders.wake() == [None] * 4
         slowly = "import time\nheld = [time.sleep(0.002) or b'x' * 2**20 for _ in range(250)]"
         assert other.value(f"{slowly}; len(held)") == 250
         stopped = [response for response in holders.wake() if "result" not in response]
         assert stopped and all(map(was_told_that_the_server_is_full, stopped))
 
 
-def test_largest_idle_session_is_asked_to_leave_while_it_can_still_save(mode):
+def test_tenants_files_count_against_it(mode, tmp_path):
+    flags = ("--tenants", write_tenants(tmp_path), "--workspace-mb", 100, *FULL)
+    write = "import os; os.dup2(os.open('f', os.O_CREAT | os.O_WRONLY), 9)"
+    write += "\nfor _ in range(90): os.write(9, bytes(2**20))"
+    with (
+        server_with_1000_mb(mode, *flags, taken_mb=400) as server,
+        Crowd(server.url, TOKENS["a"]) as writers,
+        Crowd(server.url, TOKENS["b"]) as others,
+    ):
+        others.park_runs(1, f"{allocate(60)}; {WAIT}")
+        writers.park_runs(7, f"{WAIT}\n{write}\n{WAIT}")
+        stopped = [it for it in writers.wake() + writers.wake() if it and "result" not in it]
+        assert stopped and all(map(was_told_that_the_server_is_full, stopped))
+        assert "result" in others.wake()[0]
+
+
+def test_batch_that_holds_memory_while_it_waits_is_queued_and_not_stopped(mode):
     with server_with_1000_mb(mode) as server, Crowd(server.url) as crowd:
+        clients = [crowd.connect() for _ in range(8)]
+        for client in clients:
+            client.start(f"import time; {allocate(200)}; time.sleep(2); 1")
+        assert [client.finish().get("result", {}).get("value") for client in clients] == [1] * 8
+
+
+def test_shortage_that_other_processes_cause_stops_no_small_run(mode):
+    with server_with_1000_mb(mode, taken_mb=960) as server, Crowd(server.url) as crowd:
         crowd.park_sessions(1)
-        crowd.park_sessions(1, allocate(260))
-        crowd.park_runs(3, f"{allocate(210)}; {WAIT}")
-        _, large = crowd.sessions
-        assert large.receive()["params"] == {"reason": "idle"}
-        assert session_alive(large.execute("len(held)"))
-        assert all("result" in response for response in crowd.wake())
+        assert crowd.connect().value(f"import time; {allocate(20)}; time.sleep(0.2); 1") == 1
+
+
+def test_idle_session_is_saved_early_if_there_is_room_for_that(mode):
+    flags = ("--max-runs", 10, "--max-sessions", 10)
+    with (
+        server_with_1000_mb(mode, *flags, taken_mb=490) as server,
+        Sandbox(server.url, token=TOKEN) as box,
+        box.session() as too_large,
+        box.session() as fitting,
+        server.connect() as busy,
+    ):
+        assert too_large.run(allocate(260)).ok and fitting.run("x = bytearray(b'x' * 2**26)").ok
+        busy.start(f"{allocate(20)}\n{SPIN}")
+        until(lambda: server.events("session_ended"))
+        busy.send(method="cancel")
+        assert busy.finish()["error"]["code"] == -32008
+        assert too_large.run("len(held)").value == 260 and fitting.run("len(x)").value == 2**26
+        assert [event["reason"] for event in server.events("session_ended")] == ["idle"]
+
+
+def test_step_that_is_sent_before_the_last_is_answered_is_watched(servers, mode):
+    hog = f"import time; time.sleep(0.1); {allocate(150)}; time.sleep(0.5); {WAIT}"
+    for _ in range(3):
+        with servers("--isolation", mode).session() as session:
+            session.result("1")
+            session.start("2")
+            for _ in range(301):  # All are refused as busy, but the first to follow its response.
+                session.start(hog, limits={"memory_mb": 100})
+            answers = [session.receive() for _ in range(302)]
+            assert not [answer for answer in answers if "method" in answer]
 
 
 def test_run_that_wakes_by_its_own_timer_is_held_to_its_limit(jailed):

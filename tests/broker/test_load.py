@@ -17,7 +17,7 @@ def work():
 """
 PROGRAMS = {
     "main thread": "work()",
-    "another thread": "from concurrent.futures import *; ThreadPoolExecutor().submit(work).result()",
+    "another thread": "from threading import Thread; (t := Thread(target=work)).start(); t.join()",
 }
 
 

@@ -9,6 +9,13 @@ from tests.harness import TOKEN, Server, is_gone, patched, refusal, until
 
 A, B, C = TOKENS.values()
 SPIN = "while True: pass"
+IN_A_THREAD = f"""
+import threading
+def spin():
+    {SPIN}
+(thread := threading.Thread(target=spin)).start()
+thread.join()
+"""
 
 
 def status_of(server, token):
@@ -79,7 +86,8 @@ def test_flood_delays_another_tenant_by_one_run(mode, tmp_path):
         assert other.finish()["result"]["value"] == 2
 
 
-def test_flood_that_computes_leaves_another_tenant_a_cpu(mode, tmp_path):
+@pytest.mark.parametrize("spin", [SPIN, IN_A_THREAD], ids=["main thread", "another thread"])
+def test_flood_that_computes_leaves_another_tenant_a_cpu(mode, tmp_path, spin):
     launcher = patched("""
 from broker import capacity
 from broker.executors import turns
@@ -92,7 +100,7 @@ capacity.busy_runs_that_fit = lambda: 2
         Crowd(server.url, A) as flood,
         server.connect(token=B) as other,
     ):
-        held = {(client := flood.connect()): server.hold(client, after=SPIN) for _ in range(12)}
+        held = {(client := flood.connect()): server.hold(client, after=spin) for _ in range(12)}
         for client, (call, _) in held.items():
             client.send(id=call["id"], result=None)
         until(lambda: server.metric("toolcell_runs_computing") == 12)
@@ -113,6 +121,19 @@ def test_tenant_cannot_take_every_connection(tmp_path):
         for _ in range(7):
             flood.connect()
         assert (status_of(server, A), status_of(server, B)) == (503, 101)
+
+
+def test_tenants_waiting_runs_cannot_take_every_place(tmp_path):
+    launcher = patched("from broker import capacity; capacity.runs_that_fit = lambda: 8")
+    with (
+        Server("--tenants", write_tenants(tmp_path), launcher=launcher) as server,
+        Crowd(server.url, A) as flood,
+        server.connect(token=B) as other,
+    ):
+        flood.park_runs(7, WAIT)
+        flood.connect().start(WAIT)
+        until(lambda: queued(server, "a") == 1)
+        assert other.value("1") == 1 and queued(server, "a") == 1
 
 
 def test_log_and_metrics_name_the_tenant_and_each_sees_only_its_own(mode, tmp_path):

@@ -21,6 +21,8 @@ PARTS = {
     "server_flags": ["server.py --timeout-s has envvar 'TOOLCELL_TIMEOUT_S'"],
     "variables": ["TOOLCELL_TOKEN is used", "Sandbox.local() has memory_mb 203"],
 }
+# Bounds on the server's load whose defaults are now higher. What they let in, they still do.
+RAISED = {"server.py --max-queue has default 256", "server.py --max-connections has default 256"}
 # Programs and their limits, for each way in which a run can end that a client can bring about.
 RUNS = [
     ("print(call_tool('works', {}))", {}),
@@ -92,7 +94,7 @@ def observe(tree):
 def test_names_arguments_and_flags_are_kept(release, part):
     released = facts(release, part)
     assert set(PARTS[part]) <= released
-    assert broken(released, facts(CHECKOUT, part)) == []
+    assert broken(released - RAISED, facts(CHECKOUT, part)) == []
 
 
 def test_responses_metrics_and_log_fields_are_kept(release):

@@ -33,9 +33,9 @@ def probe_timed_out(monkeypatch):
             event.set()
         return stuck
 
-    def waiting(self, probe, max_runs):
+    def waiting(self, probe, *limits):
         probes.append(probe)
-        return wait(self, probe, max_runs)
+        return wait(self, probe, *limits)
 
     monkeypatch.setattr(nesting.NestedRuns, "_count_stuck", counting)
     monkeypatch.setattr(nesting.NestedRuns, "_wait_for_room", waiting)

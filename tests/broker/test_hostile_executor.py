@@ -182,8 +182,8 @@ def test_closing_the_socket_and_living_on_is_a_crash(server, client):
 
 def test_length_in_the_shared_output_buffer_is_not_believed(server, client):
     code = """
-import gc
-(shared,) = {o for c in gc.get_objects() for o in gc.get_referents(c) if type(o).__name__ == 'mmap'}
+import sys
+shared = sys.__stdout__.buffer._memory
 shared[:] = b'\\xff' * len(shared); os._exit(0)
 """
     error = attack(server, client, code)["error"]

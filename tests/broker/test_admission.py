@@ -143,16 +143,21 @@ def test_idle_session_is_saved_early_if_there_is_room_for_that(mode):
         assert [event["reason"] for event in server.events("session_ended")] == ["idle"]
 
 
-def test_step_that_is_sent_before_the_last_is_answered_is_watched(servers, mode):
-    hog = f"import time; time.sleep(0.1); {allocate(150)}; time.sleep(0.5); {WAIT}"
-    for _ in range(3):
-        with servers("--isolation", mode).session() as session:
-            session.result("1")
-            session.start("2")
-            for _ in range(301):  # All are refused as busy, but the first to follow its response.
-                session.start(hog, limits={"memory_mb": 100})
-            answers = [session.receive() for _ in range(302)]
-            assert not [answer for answer in answers if "method" in answer]
+def test_step_that_begins_before_the_last_has_tidied_up_is_watched(mode):
+    launcher = patched("""
+import asyncio
+from broker.runs.run import Run
+supervise = Run._supervise
+async def slowly(*args):
+    await supervise(*args)
+    await asyncio.sleep(0.2)
+Run._supervise = slowly
+""")
+    hog = f"import time; time.sleep(0.5); {allocate(150)}; time.sleep(2); {WAIT}"
+    with Server("--isolation", mode, launcher=launcher) as server, server.session() as session:
+        session.result("1")
+        session.start(hog, limits={"memory_mb": 100})
+        assert session.receive().get("error", {}).get("code") == -32003
 
 
 def test_run_that_wakes_by_its_own_timer_is_held_to_its_limit(jailed):
@@ -174,6 +179,27 @@ def test_crowd_that_computes_takes_turns_and_none_is_left_out(mode):
             until(lambda process=process: is_frozen(process))
             until(lambda process=process: not is_frozen(process))
         assert crowd.connect().value("import time; time.sleep(0.1); 1") == 1
+
+
+def test_run_that_computes_in_another_thread_takes_turns_too(mode):
+    launcher = patched("from broker.executors import turns; turns.MAX_RUNNING = 1")
+    start = f"""
+import threading, time
+def spin():
+    time.sleep(1)
+    {SPIN}
+threading.Thread(target=spin).start()
+"""
+    with (
+        Server("--isolation", mode, *FULL, launcher=launcher) as server,
+        Crowd(server.url) as crowd,
+    ):
+        _, threaded = server.hold(crowd.connect(), before=start)
+        until(lambda: threaded.cpu_times().user > 0.2)
+        crowd.connect().start(SPIN)
+        for _ in range(5):
+            until(lambda: is_frozen(threaded))
+            until(lambda: not is_frozen(threaded))
 
 
 @pytest.mark.parametrize(("kills", "is_full"), [(1, True), (0, False)])

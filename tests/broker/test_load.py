@@ -56,7 +56,8 @@ def test_crowd_leaves_a_step_the_time_to_save_and_excuses_no_sleep(crowded):
         )
         session.start("work(); x = 1", limits=limits, chunks=True, keep_state=True)
         deliver = session.receive()
-        assert deliver.get("params", {}).get("state"), deliver
+        delivery = deliver.get("params", {})
+        assert delivery.get("state") and not delivery.get("state_dropped"), deliver
         assert session.resume(deliver)["result"]["usage"]["wall_ms"] > 500
         response = session.execute("while True: pass", limits={"timeout_s": 0.1})
         assert response["error"]["data"]["limit"] == "timeout_s" and session_alive(response)

@@ -9,13 +9,6 @@ from tests.harness import TOKEN, Server, is_gone, patched, refusal, until
 
 A, B, C = TOKENS.values()
 SPIN = "while True: pass"
-IN_A_THREAD = f"""
-import threading
-def spin():
-    {SPIN}
-(thread := threading.Thread(target=spin)).start()
-thread.join()
-"""
 
 
 def status_of(server, token):
@@ -86,8 +79,7 @@ def test_flood_delays_another_tenant_by_one_run(mode, tmp_path):
         assert other.finish()["result"]["value"] == 2
 
 
-@pytest.mark.parametrize("spin", [SPIN, IN_A_THREAD], ids=["main thread", "another thread"])
-def test_flood_that_computes_leaves_another_tenant_a_cpu(mode, tmp_path, spin):
+def test_flood_that_computes_leaves_another_tenant_a_cpu(mode, tmp_path):
     launcher = patched("""
 from broker import capacity
 from broker.executors import turns
@@ -100,7 +92,7 @@ capacity.busy_runs_that_fit = lambda: 2
         Crowd(server.url, A) as flood,
         server.connect(token=B) as other,
     ):
-        held = {(client := flood.connect()): server.hold(client, after=spin) for _ in range(12)}
+        held = {(client := flood.connect()): server.hold(client, after=SPIN) for _ in range(12)}
         for client, (call, _) in held.items():
             client.send(id=call["id"], result=None)
         until(lambda: server.metric("toolcell_runs_computing") == 12)

@@ -15,11 +15,12 @@ from toolcell._shared.protocol import Code, Policy, SessionStep, ToolStyle, unpa
 
 EXECUTE_ID = 0  # The id of each `execute` that an executor gets.
 
-# The memory that an executor shares with the broker has two native unsigned 32-bit numbers, and
+# The memory that an executor shares with the broker has three native unsigned 32-bit numbers, and
 # then its unflushed stdout. The first is that text's length. The broker writes the second, and
-# never reads it: the milliseconds for which the server's load has held up the run.
+# never reads it: the milliseconds for which the server's load has held up the run. The third stands
+# in for the first while the text is being flushed, when it may or may not have reached the pipe.
 STDOUT_LENGTH_BYTES = 4
-STDOUT_HEADER_BYTES = 8
+STDOUT_HEADER_BYTES = 12
 STDOUT_BUFFER_BYTES = 16384
 
 

@@ -121,9 +121,13 @@ class _SharedBuffer(io.BufferedIOBase):
     def _spill(self, more: bytes) -> None:
         with self._lock:
             held = self._memory[STDOUT_HEADER_BYTES : STDOUT_HEADER_BYTES + self._length[0]]
+            self._length[2] = len(held) if self._kept is None else 0
             self._length[0] = 0  # First, so that a kill cannot double the text.
             if self._kept is None:
-                _write_all(1, held)
+                try:
+                    _write_all(1, held)
+                finally:
+                    self._length[2] = 0
                 _write_all(1, more)
             else:
                 for data in held, more:

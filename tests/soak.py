@@ -88,7 +88,8 @@ def killed(session, n):
     response = session.execute(f"print(n)\n{code}", limits=limits)
     error = response["error"]
     assert (error["code"], session_alive(response)) == (expected, False), (kind, response)
-    assert error["data"]["stdout"] == f"{n}\n" and session.error("n")["code"] == -32013
+    assert error["data"]["stdout"] == f"{n}\n", (kind, response)
+    assert (after := session.error("n"))["code"] == -32013, (kind, after)
     return 1
 
 

@@ -4,12 +4,12 @@ import asyncio
 import codecs
 import functools
 import os
-import sys
+import select
 from collections.abc import Callable
 from typing import NamedTuple
 
 from broker.executors.handle import PIPE_BYTES, Executor
-from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES, STDOUT_LENGTH_BYTES
+from jsonrpc import STDOUT_BUFFER_BYTES, STDOUT_HEADER_BYTES
 from toolcell._shared.protocol import Stream
 
 _SLOW_CLIENT_PAUSE_S = 0.05
@@ -54,6 +54,9 @@ class _Pipe:
             del self._tail[:excess]
             self.missing_bytes += excess
 
+    def ends_with(self, data: bytes) -> bool:
+        return (self._head + self._tail).endswith(data)
+
     def kept(self) -> bytes:
         return (self._head + self._tail).decode(errors="replace").encode()
 
@@ -86,8 +89,12 @@ class Output:
         """Add what the killed executor had not flushed."""
         self.read_now()
         shared = os.pread(self._executor.stdout_buffer, STDOUT_BUFFER_BYTES, 0)
-        length = int.from_bytes(shared[:STDOUT_LENGTH_BYTES], sys.byteorder)
-        self._add(self._streams[0], shared[STDOUT_HEADER_BYTES:][:length])
+        length, _, flushing = memoryview(shared)[:STDOUT_HEADER_BYTES].cast("I")
+        text, stdout = shared[STDOUT_HEADER_BYTES:], self._streams[0]
+        # A write of up to PIPE_BUF bytes is in the pipe whole or not at all: see pipe(7).
+        if not length and 0 < flushing <= select.PIPE_BUF and not stdout.ends_with(text[:flushing]):
+            length = flushing
+        self._add(stdout, text[:length])
 
     def close(self) -> None:
         if self._pause:

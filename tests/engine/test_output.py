@@ -23,6 +23,21 @@ def test_output_survives_an_end_inside_one_c_call(jailed, ending, limits, code):
     assert (error["data"]["stdout"], error["data"]["stderr"]) == ("a line\nno newline", "warned")
 
 
+@pytest.mark.parametrize("first", ["None", "os.write(descriptor, data)"])
+def test_kill_in_the_middle_of_a_flush_neither_loses_nor_doubles_text(servers, first):
+    code = f"""
+import os, sys
+print("earlier", flush=True)
+def write_all(descriptor, data):
+    {first}
+    os._exit(0)
+sys.stdout.buffer._spill.__globals__["_write_all"] = write_all
+print("a line", flush=True)
+"""
+    with servers("--policy", "full").connect() as client:
+        assert client.error(code)["data"]["stdout"] == "earlier\na line\n"
+
+
 def test_no_length_loses_text_at_the_edge_of_the_buffer(client):
     for size in range(STDOUT_BUFFER_BYTES - 8, STDOUT_BUFFER_BYTES + 2):
         assert client.result(f"print('x' * {size})\nprint('é')")["stdout"] == "x" * size + "\né\n"

@@ -20,6 +20,7 @@ _STATUS = re.compile(
     rb"\nState:\s*(\w).*?\nVmHWM:\s*(\d+).*?\nVmRSS:\s*(\d+).*?\nVmPTE:\s*(\d+).*?\nThreads:\s*(\d+)",
     re.DOTALL,
 )
+_WRITE_BYTES_PER_CPU_S = 2 * 2**30  # To a tmpfs, roughly.
 _CPUCLOCK_SCHED = 2  # In the id of a process's CPU clock, as clock_getcpuclockid(3) makes it.
 
 
@@ -38,7 +39,7 @@ class Meter:
         # None if the zygote died, and took the exit status with it.
         self.exited: asyncio.Future[Exited | None] = asyncio.get_running_loop().create_future()
         self._pidfd = self._status_fd = -1
-        self._cpu_baseline_s = 0.0
+        self._cpu_baseline_s = self._earlier_cpu_s = 0.0  # The latter is that of earlier steps.
         self._earlier_peak_bytes = self._peak_bytes = self._seen_bytes = 0
         self._pauses, self._was_killed = 0, False
         self._delay_s = self._paused_at = 0.0
@@ -95,6 +96,7 @@ class Meter:
 
     def reset(self) -> None:
         """Count CPU time, delays and the peak of memory from now on."""
+        self._earlier_cpu_s += self.cpu_s()
         self.reset_cpu()
         self.count_cpu_waits()
         self._delay_s, self._paused_at = 0, time.monotonic()
@@ -133,12 +135,15 @@ class Meter:
         self._delay_s += max([0, *waits_ns]) / 1e9
 
     def written_bytes(self) -> int:
-        """Return what it has passed to `write` in its life, or zero if the kernel does not say."""
+        """Return what it has passed to `write` in its life, or else what it has had the time to.
+
+        Only root may read that of a process which is not dumpable, as in `namespaces` mode.
+        """
         try:
             with open(f"/proc/{self.pid}/io", "rb", 0) as file:
                 return int(file.read(1024).partition(b"wchar:")[2].split()[0])
         except OSError:
-            return 0
+            return int((self._earlier_cpu_s + self.cpu_s()) * _WRITE_BYTES_PER_CPU_S)
 
     def is_runnable(self) -> bool:
         """Whether any thread has a CPU or waits for one. The state follows the thread's name."""

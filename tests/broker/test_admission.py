@@ -14,9 +14,9 @@ SPIN = "while True: pass"
 
 
 def server_with_1000_mb(mode, *flags, taken_mb=0):
-    """It counts what executors hold beyond a new one's size, and the file at their descriptor 9."""
+    """It counts what executors hold beyond a new one's size, and the files that their names own up to."""
     launcher = patched(f"""
-import contextlib, glob, os, psutil
+import contextlib, psutil
 from broker import machine
 
 def free_bytes(self):
@@ -24,7 +24,7 @@ def free_bytes(self):
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):
             used += max(0, process.memory_info().rss - 30 * 2**20)
-            used += sum(os.stat(it).st_size for it in glob.glob(f"/proc/{{process.pid}}/fd/9"))
+            used += int(process.name().partition("files:")[2] or 0) * 2**20
     return 1000 * 2**20 - used
 
 machine.memory_bytes = lambda: 1000 * 2**20
@@ -97,8 +97,13 @@ def test_tenant_that_holds_the_most_gives_way(mode, tmp_path):
 
 def test_tenants_files_count_against_it(mode, tmp_path):
     flags = ("--tenants", write_tenants(tmp_path), "--workspace-mb", 100, *FULL)
-    write = "import os; os.dup2(os.open('f', os.O_CREAT | os.O_WRONLY), 9)"
-    write += "\nfor _ in range(90): os.write(9, bytes(2**20))"
+    write = """
+import ctypes
+with open("f", "wb") as file:
+    for n in range(90):
+        file.write(bytes(2**20))
+        ctypes.CDLL(None).prctl(15, b"files:%d" % n, 0, 0, 0)
+"""
     with (
         server_with_1000_mb(mode, *flags, taken_mb=400) as server,
         Crowd(server.url, TOKENS["a"]) as writers,

@@ -14,7 +14,7 @@ SPIN = "while True: pass"
 
 
 def server_with_1000_mb(mode, *flags, taken_mb=0):
-    """It counts what executors hold beyond a new one's size, and the files that their names own up to."""
+    """It counts what executors hold beyond a new one's size, and the files in their names."""
     launcher = patched(f"""
 import contextlib, psutil
 from broker import machine

@@ -58,11 +58,11 @@ class Crowd(contextlib.ExitStack):
             self.sessions.append(session := self.connect(SessionClient))
             assert session_alive(session.execute(code))
 
-    def wake(self):
+    def wake(self, result=None):
         """Answer every call at once. Return each run's response, or None if it waits again."""
         clients, self.waiting = self.waiting, {}
         for client, call in clients.items():
-            client.send(id=call["id"], result=None)
+            client.send(id=call["id"], result=result)
 
         def next_message(client):
             message = client.receive(10 * PATIENCE_S)

@@ -1,6 +1,5 @@
 """Many users on the 4 GB deployment, under the kernel's own cap. scripts/test-image runs this."""
 
-import concurrent.futures
 import contextlib
 import time
 
@@ -65,11 +64,9 @@ def test_crowd_that_fills_its_workspaces_stays_inside_the_cap(container):
 
 
 def test_crowd_that_wakes_by_its_own_timers_stays_inside_the_cap(container):
-    code = f"import time; time.sleep(max(0, at - time.time())); {allocate(300)}; time.sleep(1)"
-    with Crowd(container.url) as crowd, concurrent.futures.ThreadPoolExecutor(8) as threads:
-        clients, at = [crowd.connect() for _ in range(100)], time.time() + 8
-        for client in clients:
-            client.start(code, inputs={"at": at})
-        responses = list(threads.map(lambda client: client.receive(600), clients))
-    assert any("result" in response for response in responses)
-    assert all("result" in it or was_told_that_the_server_is_full(it) for it in responses)
+    code = f"import time; time.sleep(max(0, {WAIT} - time.time())); {allocate(300)}; time.sleep(1)"
+    with crowd_of(container, 100, code) as crowd:  # All have started, so none waits in the queue.
+        responses = crowd.wake(time.time() + 3)
+    stopped = [response for response in responses if "result" not in response]
+    assert len(stopped) < 100
+    assert [it for it in stopped if not was_told_that_the_server_is_full(it)] == []

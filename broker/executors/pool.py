@@ -95,11 +95,11 @@ class Pool:
     def healthy(self) -> bool:
         return self._open and (self.failure is None or bool(self._ready))
 
-    def count_sessions(self, tenant: str) -> int:
-        return sum(session.tenant == tenant for session in self.sessions)
+    def count_sessions(self) -> collections.Counter[str]:
+        return collections.Counter(session.tenant for session in self.sessions)
 
     def update_metrics(self, tenants: Iterable[str]) -> None:
-        sessions = collections.Counter(session.tenant for session in self.sessions)
+        sessions = self.count_sessions()
         for tenant in {*tenants, *self._running}:  # With any that was revoked.
             metrics.TENANT_IN_FLIGHT.labels(tenant).set(self._running[tenant])
             metrics.TENANT_QUEUED.labels(tenant).set(self._queue.length(tenant))

@@ -51,12 +51,17 @@ class Connection:
                 )
                 self._tasks.create_task(closing)
             finally:
-                self._closed = True
                 gone = RpcError(Code.CANCELLED, "The client disconnected.")
-                if self._session:
-                    self._session.end(gone, self._session.ending or "disconnected")
-                if self._last_run:
-                    self._last_run.end(gone)
+                ending = self._session.ending if self._session else None
+                self._end_work(gone, ending or "disconnected")
+
+    def _end_work(self, cause: RpcError, reason: str) -> None:
+        """End the session and the run, and take no further message. `reason` is for the log."""
+        self._closed = True
+        if self._session:
+            self._session.end(cause, reason)
+        if self._last_run:
+            self._last_run.end(cause)
 
     async def drain(self, timeout_s: float, min_save_s: float) -> None:
         """Start no more runs, allow `timeout_s` to finish one or to save a session, and close."""
@@ -76,15 +81,11 @@ class Connection:
         await self._close(CloseCode.GOING_AWAY, NO_RUN_IN_FLIGHT)
 
     def revoke(self) -> None:
-        """End the run and the session at once, with no save, and take no further message."""
+        """End the run and the session at once, with no save, and close."""
         if self._closed:
             return
-        self._closed = True
         revoked = RpcError(Code.INTERRUPTED, "The program was stopped: its token was revoked.")
-        if self._session:
-            self._session.end(revoked, "revoked")
-        if self._last_run:
-            self._last_run.end(revoked)
+        self._end_work(revoked, "revoked")
         self._tasks.create_task(self._close_revoked())
 
     async def _close_revoked(self) -> None:

@@ -115,9 +115,8 @@ class Run:
                 )
                 self._finish_step(alive=False)
                 self._answer_error(self._verdict, FaultData(self._run_id))
-            self.driver = self._lease = (
-                None  # The driver refers to us. A cycle would keep the run's memory.
-            )
+            # The driver refers back to us, and a cycle would keep the run's memory.
+            self.driver = self._lease = None
             took_s = time.monotonic() - self._requested_at
             try:
                 await asyncio.sleep(_LOG_DELAY_S)

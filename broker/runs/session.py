@@ -42,9 +42,7 @@ class Session:
             raise _refusal(
                 tenant, most, "The server has its limit of {} sessions (--max-sessions)."
             )
-        if (most := identity.max_sessions) < pool.max_sessions and pool.count_sessions(
-            tenant
-        ) >= most:
+        if pool.count_sessions()[tenant] >= (most := identity.max_sessions):
             raise _refusal(tenant, most, "This tenant has its limit of {} sessions (max_sessions).")
         pool.sessions.add(self)
         self.id = os.urandom(8).hex()
